@@ -1,0 +1,65 @@
+"""Chooses the fastest backend that can run a call, and says why when that is not the usual one."""
+
+import importlib
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from longctx_kernels import runtime
+from longctx_kernels.attention.contract import Backend, Problem
+
+BACKENDS = ("hopper", "triton", "torch")  # fastest first
+
+
+def choose_backend(problem: Problem, deterministic: bool, requested: str | None) -> str:
+    """The requested backend, or else the fastest that can run `problem`."""
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    if requested is not None:
+        if obstacle := _obstacle(requested, problem, deterministic):
+            raise NotImplementedError(f"the {requested} backend cannot run this attention: {obstacle}")
+        return requested
+    passed_over = None
+    for name in BACKENDS[BACKENDS.index(_usual_backend(problem.q)) :]:
+        if (obstacle := _obstacle(name, problem, deterministic)) is None:
+            break
+        passed_over = f"{name} ({obstacle})"
+    if passed_over:
+        runtime.say_once(f"attention runs on the slower {name} backend instead of {passed_over}")
+    return name
+
+
+def load_backend(name: str) -> Backend:
+    """Imported on first use, because two of the three need Triton."""
+    return cast(Backend, importlib.import_module(f"longctx_kernels.attention.{name}"))
+
+
+def _usual_backend(q: Tensor) -> str:
+    if q.device.type == "cpu":
+        return "torch"
+    return "hopper" if _is_hopper(q.device) else "triton"
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _obstacle(backend: str, problem: Problem, deterministic: bool) -> str | None:
+    q, dim, value_dim = problem.q, problem.q.shape[2], problem.v.shape[2]
+    if backend == "torch":
+        return None
+    if reason := runtime.why_no_triton(q.device, q.dtype):
+        return reason
+    if backend == "triton":
+        return f"it takes head dims up to 256, not {max(dim, value_dim)}" if max(dim, value_dim) > 256 else None
+    if not _is_hopper(q.device) or runtime.INTERPRETED:
+        return "it needs an H100 or H200"
+    if q.dtype == torch.float32:
+        return "it takes bfloat16 and float16, not float32"
+    if dim != 128 or value_dim != 128:
+        return f"it takes head dim 128, not {dim if dim != 128 else value_dim}"
+    if problem.softcap is not None:
+        return "it has no softcap"
+    if deterministic:
+        return "its backward is not deterministic"
+    return None

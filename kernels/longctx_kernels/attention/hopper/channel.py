@@ -1,0 +1,78 @@
+"""A ring of shared-memory tiles between warps, which hides the barriers' slots and phases."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from longctx_kernels.attention.hopper.compat import aggregate
+
+
+@aggregate
+class Channel:
+    """Item `i` lives in slot `i % stages`.
+
+    Its producers `acquire` it, fill it and `publish` it; its consumers `wait` for it and `release` it.
+    The copy engine publishes what it loads by itself, on the barrier from `expect`.
+    """
+
+    tiles: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+    @gluon.constexpr_function
+    def __init__(
+        self, tiles: gl.shared_memory_descriptor, full: gl.shared_memory_descriptor, free: gl.shared_memory_descriptor
+    ) -> None:
+        self.tiles, self.full, self.free = tiles, full, free
+
+    @gluon.jit
+    def slot(self, i: gl.tensor) -> gl.tensor:
+        return i & (self.tiles.shape[0] - 1)
+
+    @gluon.jit
+    def phase(self, i: gl.tensor) -> gl.tensor:
+        return i >> (self.tiles.shape[0] - 1) & 1
+
+    @gluon.jit
+    def tile(self, i: gl.tensor) -> gl.shared_memory_descriptor:
+        return self.tiles.index(self.slot(i))
+
+    @gluon.jit
+    def acquire(self, i: gl.tensor) -> None:
+        mbarrier.wait(self.free.index(self.slot(i)), self.phase(i) ^ 1)
+
+    @gluon.jit
+    def expect(self, i: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+        barrier = self.full.index(self.slot(i))
+        mbarrier.expect(barrier, BYTES)
+        return barrier
+
+    @gluon.jit
+    def publish(self, i: gl.tensor) -> None:
+        mbarrier.arrive(self.full.index(self.slot(i)))
+
+    @gluon.jit
+    def wait(self, i: gl.tensor) -> None:
+        mbarrier.wait(self.full.index(self.slot(i)), self.phase(i))
+
+    @gluon.jit
+    def release(self, i: gl.tensor) -> None:
+        mbarrier.arrive(self.free.index(self.slot(i)))
+
+
+@gluon.jit
+def open_channel(
+    DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr
+) -> Channel:
+    """SHAPE is [stages, rows, columns]."""
+    gl.static_assert(SHAPE[0] <= 2, "slots and phases are computed for one or two stages")
+    tiles = gl.allocate_shared_memory(DTYPE, SHAPE, LAYOUT)
+    return Channel(tiles, _barriers(SHAPE[0], PRODUCERS), _barriers(SHAPE[0], CONSUMERS))
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers

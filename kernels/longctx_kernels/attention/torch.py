@@ -1,0 +1,95 @@
+"""The `torch` backend: FlashAttention's tiling in plain PyTorch, for CPUs and wherever Triton is missing."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from longctx_kernels.attention.contract import Problem
+
+QUERY_TILE = 128
+KEY_TILE = 1024
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    q, _, v = problem[:3]
+    tokens, heads, _ = q.shape
+    out = q.new_empty(tokens, heads, v.shape[2])
+    lse = q.new_empty(heads, tokens, dtype=_exact_dtype(q))
+    with torch.autocast(q.device.type, enabled=False):
+        for rows, key_tiles in _tiles(problem):
+            queries = _by_kv_head(q[rows], problem)
+            top = queries.new_full((*queries.shape[:2], 1), torch.finfo(queries.dtype).min)
+            total = torch.zeros_like(top)
+            summed = queries.new_zeros(*queries.shape[:2], v.shape[2])
+            for keys in key_tiles:
+                scores = _hide(_scores(queries, keys, problem), rows, keys, problem)
+                new_top = torch.maximum(top, scores.amax(2, keepdim=True))
+                weights, decay, top = scores.sub_(new_top).exp_(), (top - new_top).exp_(), new_top
+                total = total * decay + weights.sum(2, keepdim=True)
+                summed.mul_(decay).baddbmm_(weights, _by_kv_head(v[keys], problem))
+            out[rows] = _by_token(summed / total.masked_fill(total == 0, 1), heads)
+            lse[:, rows] = (top + total.log()).view(heads, -1)
+    return out, lse
+
+
+def backward(
+    problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = problem[:3]
+    heads, kv_heads = q.shape[1], k.shape[1]
+    dq = q.new_empty(q.shape)
+    dk, dv = (t.new_zeros(t.shape, dtype=_exact_dtype(t)) for t in (k, v))
+    lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # a row with no key then gets weights of 0, not NaN
+    with torch.autocast(q.device.type, enabled=False):
+        for rows, key_tiles in _tiles(problem):
+            queries, d_rows = _by_kv_head(q[rows], problem), _by_kv_head(d_out[rows], problem)
+            row_lse = lse[:, rows].reshape(kv_heads, -1, 1)
+            delta = (d_rows * _by_kv_head(out[rows], problem)).sum(2, keepdim=True)
+            if d_lse is not None:
+                delta -= d_lse[:, rows].reshape(kv_heads, -1, 1)
+            d_queries = torch.zeros_like(queries)
+            for keys in key_tiles:
+                scores = _scores(queries, keys, problem)
+                slope = problem.scale * (1 - (scores / problem.softcap) ** 2 if problem.softcap else 1)
+                weights = _hide(scores, rows, keys, problem).sub_(row_lse).exp_()
+                d_scores = (d_rows @ _by_kv_head(v[keys], problem).mT).sub_(delta).mul_(weights).mul_(slope)
+                d_queries.baddbmm_(d_scores, _by_kv_head(k[keys], problem))
+                dk[keys] += _by_token(d_scores.mT @ queries, kv_heads)
+                dv[keys] += _by_token(weights.mT @ d_rows, kv_heads)
+            dq[rows] = _by_token(d_queries, heads)
+    return dq, dk.to(k.dtype), dv.to(v.dtype)
+
+
+def _tiles(problem: Problem) -> Iterator[tuple[slice, list[slice]]]:
+    """Each tile of queries, with the tiles of keys that it sees."""
+    lo, hi = problem.lo.cpu(), problem.hi.cpu()
+    for first in range(0, len(lo), QUERY_TILE):
+        rows = slice(first, min(first + QUERY_TILE, len(lo)))
+        start, stop = int(lo[first]), int(hi[rows.stop - 1])
+        yield rows, [slice(key, min(key + KEY_TILE, stop)) for key in range(start, stop, KEY_TILE)]
+
+
+def _scores(queries: Tensor, keys: slice, problem: Problem) -> Tensor:
+    scores = (queries @ _by_kv_head(problem.k[keys], problem).mT).mul_(problem.scale)
+    return scores.div_(problem.softcap).tanh_().mul_(problem.softcap) if problem.softcap else scores
+
+
+def _hide(scores: Tensor, rows: slice, keys: slice, problem: Problem) -> Tensor:
+    key = torch.arange(keys.start, keys.stop, device=scores.device)
+    hidden = (key < problem.lo[rows, None]) | (key >= problem.hi[rows, None])
+    scores.view(-1, *hidden.shape).masked_fill_(hidden, -torch.inf)
+    return scores
+
+
+def _by_kv_head(tile: Tensor, problem: Problem) -> Tensor:
+    """[tokens, heads, dim] to [kv_heads, group * tokens, dim], so that one product serves a whole group."""
+    return tile.transpose(0, 1).to(_exact_dtype(tile)).reshape(problem.k.shape[1], -1, tile.shape[2])
+
+
+def _by_token(tile: Tensor, heads: int) -> Tensor:
+    return tile.reshape(heads, -1, tile.shape[2]).transpose(0, 1)
+
+
+def _exact_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

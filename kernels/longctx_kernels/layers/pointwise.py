@@ -1,0 +1,64 @@
+"""RMSNorm, RoPE and gated activations. Each returns the dtype of its first argument."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from longctx_kernels.runtime import fuses
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    """Normalise the last dim, and multiply it by `offset + weight`."""
+    if not fuses(x):
+        return rms_norm_twin(x, weight, eps, offset)
+    from longctx_kernels.layers.triton.rms_norm import RMSNorm
+
+    if x.ndim == 4 and x.transpose(1, 2).is_contiguous():  # a heads-first view needs no copy
+        return RMSNorm.apply(x.transpose(1, 2), weight, eps, offset).transpose(1, 2)
+    return RMSNorm.apply(x.contiguous(), weight, eps, offset)
+
+
+def rms_norm_twin(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    exact = _widened(x)
+    return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps) * (offset + _widened(weight))).to(x.dtype)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate x [batch, heads, tokens, dim] by constant cos and sin [batch or 1, tokens, width].
+
+    Dim i pairs with dim i + width / 2, and dims from `width` on pass through.
+    """
+    if not fuses(x):
+        return rope_twin(x, cos, sin)
+    from longctx_kernels.layers.triton.rope import Rope
+
+    return Rope.apply(x, cos, sin)
+
+
+def rope_twin(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width = cos.shape[-1]
+    turning = _widened(x[..., :width])
+    first, second = turning.chunk(2, -1)
+    turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+    return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """activation(gate) * up: SwiGLU or GeGLU."""
+    if not fuses(gate):
+        return gated_twin(gate, up, activation)
+    from longctx_kernels.layers.triton.gated import Gated
+
+    return Gated.apply(gate, up, activation == "silu")
+
+
+def gated_twin(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,87 @@
+"""RMSNorm over the rows of a contiguous tensor."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from longctx_kernels.runtime import launching_on
+
+TILES_PER_SUM = 16  # a backward program sums the weight's gradient over this many tiles
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        width = x.shape[-1]
+        block = triton.next_power_of_2(width)
+        rows, tile_rows = x.numel() // width, max(4096 // block, 1)
+        ctx.arguments = (rows, eps, offset, width, block, tile_rows)
+        ctx.tiles = triton.cdiv(rows, tile_rows)
+        ctx.save_for_backward(x, weight)
+        out = x.new_empty(x.shape)
+        with launching_on(x.device):
+            _forward[(ctx.tiles,)](x, weight.contiguous(), out, *ctx.arguments, num_warps=8, enable_fp_fusion=True)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        steps = TILES_PER_SUM if ctx.needs_input_grad[1] else 1
+        programs = triton.cdiv(ctx.tiles, steps)
+        dx = x.new_empty(x.shape)
+        sums = x.new_empty(programs, x.shape[-1], dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        with launching_on(x.device):
+            _backward[(programs,)](
+                x, weight.contiguous(), d_out.contiguous(), dx, sums, *ctx.arguments, steps,
+                num_warps=8, enable_fp_fusion=True,
+            )  # fmt: skip
+        return dx, None if sums is None else sums.sum(0).to(weight.dtype), None, None
+
+
+@triton.jit
+def _normalised_tile(
+    x_ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple:  # fmt: skip
+    row, column = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    offsets, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
+    inverse_rms = tl.where(row < rows, tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps), 0.0)
+    return x * inverse_rms, inverse_rms, offsets, inside
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.int64, eps: tl.float32, offset: tl.float32,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    gain = offset + tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32)
+    normalised, _, offsets, inside = _normalised_tile(x_ptr, tl.program_id(0), rows, eps, WIDTH, BLOCK, ROWS)
+    tl.store(out_ptr + offsets, normalised * gain[None, :], inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, d_out_ptr: tl.tensor, dx_ptr: tl.tensor, sums_ptr: tl.tensor,
+    rows: tl.int64, eps: tl.float32, offset: tl.float32,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    gain = offset + tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32)
+    d_weight = tl.zeros([ROWS, BLOCK], tl.float32)
+    for step in range(STEPS):
+        tile = tl.program_id(0) * STEPS + step
+        normalised, inverse_rms, offsets, inside = _normalised_tile(x_ptr, tile, rows, eps, WIDTH, BLOCK, ROWS)
+        d_out = tl.load(d_out_ptr + offsets, inside, 0.0).to(tl.float32)
+        d_normalised = d_out * gain[None, :]
+        along = tl.sum(d_normalised * normalised, 1)[:, None] / WIDTH
+        tl.store(dx_ptr + offsets, (d_normalised - along * normalised) * inverse_rms, inside)
+        d_weight += d_out * normalised
+    if sums_ptr is not None:
+        tl.store(sums_ptr + tl.program_id(0).to(tl.int64) * WIDTH + columns, tl.sum(d_weight, 0), columns < WIDTH)

@@ -1,0 +1,55 @@
+"""What this machine can run, and how a slower path is announced."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import os
+
+import torch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
+    """The reason that Triton kernels cannot run on such tensors, or None if they can."""
+    if not HAS_TRITON:
+        return "Triton is not installed"
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"it does not take {dtype}"
+    if INTERPRETED:
+        return "Triton's interpreter gets bfloat16 wrong" if dtype == torch.bfloat16 else None
+    if device.type != "cuda":
+        return f"the tensors are on {device.type}, not on a CUDA or ROCm GPU"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs a GPU of compute capability 8.0 or later"
+    return None
+
+
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, wherever its arguments live."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    logging.getLogger("longctx").warning("longctx: %s", message)
+
+
+def fuses(tensor: torch.Tensor) -> bool:
+    """Whether a layer runs its Triton kernel on `tensor`, rather than its PyTorch twin."""
+    if torch.compiler.is_compiling() or tensor.numel() == 0:  # the compiler fuses the twin by itself
+        return False
+    reason = why_no_triton(tensor.device, tensor.dtype)
+    if reason and tensor.is_cuda:
+        say_once(f"norms, RoPE, activations and the loss run unfused: {reason}")
+    return reason is None
+
+
+def require(condition: torch.Tensor, message: str) -> None:
+    """Raise ValueError unless `condition`. On a GPU the device asserts it, so the host does not wait."""
+    if torch.compiler.is_compiling() or condition.device.type in ("cuda", "meta"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)

@@ -1,0 +1,90 @@
+"""Compile the GPU kernels without a GPU, and print their shared memory, spills and main loops as JSON lines.
+
+python scripts/inspect_kernels.py --backend hopper --arch 90
+"""
+
+import argparse
+import collections
+import json
+import re
+import subprocess
+import tempfile
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.dispatch import load_backend
+
+
+class AbsentGpu:
+    """Enough of a Triton driver to compile a launch."""
+
+    def __init__(self, arch: int) -> None:
+        self.arch = arch
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
+
+
+def compile_instead_of_launching(arch: int) -> dict[str, Any]:
+    """From now on a launch only compiles. The returned dict collects each distinct kernel."""
+    kernels: dict[str, Any] = {}
+    run = triton.JITFunction.run
+
+    def compile_only(function: Any, *args: Any, **kwargs: Any) -> None:
+        kernel = run(function, *args, **kwargs | {"warmup": True})
+        kernels[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentGpu(arch))
+    triton.JITFunction.run = compile_only
+    return kernels
+
+
+def describe(kernel: Any) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+    code = [(int(at, 16), op, rest) for at, op, rest in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", sass)]
+    loops = []
+    for end, op, rest in code:
+        if op == "BRA" and (target := re.search(r"0x(\w+)", rest)):
+            body = collections.Counter(name for at, name, _ in code if int(target[1], 16) <= at <= end)
+            if body["MUFU"] >= 16 and body["FSEL"] < 8 and body["BRA"] < 10:  # exponentials, and no mask
+                loops.append({"all": body.total(), **dict(body.most_common(12))})
+    spills = sum(op in ("STL", "LDL") for _, op, _ in code)
+    return {"kernel": kernel.name, "shared_bytes": kernel.metadata.shared, "spills": spills, "unmasked_loops": loops}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=["hopper", "triton"], default="hopper")
+    parser.add_argument("--arch", type=int, default=90, help="compute capability, as in sm_90")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--dim", type=int, default=128)
+    parser.add_argument("--softcap", type=float)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[256], help="a kernel that they share prints once")
+    args = parser.parse_args()
+
+    kernels = compile_instead_of_launching(args.arch)
+    backend = load_backend(args.backend)
+    for tokens in args.tokens:
+        q, k = (torch.zeros(tokens, heads, args.dim, dtype=getattr(torch, args.dtype)) for heads in (8, 2))
+        bounds = torch.zeros(tokens, dtype=torch.int32)
+        problem = Problem(q, k, k, bounds, bounds, 1.0, args.softcap)
+        backend.backward(problem, *backend.forward(problem), q, None)
+    for kernel in kernels.values():
+        print(json.dumps(describe(kernel)))
+
+
+if __name__ == "__main__":
+    main()

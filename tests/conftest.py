@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Read when Triton is imported: the kernels then run on CPU tensors.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _layers_in_pytorch_on_a_cpu(request, monkeypatch):
+    """Outside the kernels' own tests a CPU takes the path that users get, not the interpreter."""
+    if request.path.parent.name != "kernels":
+        monkeypatch.setattr("longctx_kernels.runtime.INTERPRETED", False)
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)

@@ -1,0 +1,45 @@
+"""Both GPU backends compile, on a machine without a GPU, with whichever Triton is installed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+ROOT = Path(__file__).parents[2]
+
+
+def compiled(*flags):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT / "kernels")}
+    command = [sys.executable, ROOT / "scripts/inspect_kernels.py", *flags, "--tokens", "256", "1", "16", "1001"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_hopper_compiles_once_for_all_lengths(dtype):
+    kernels = compiled("--backend", "hopper", "--dtype", dtype)
+    assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_prepare", "_backward", "_finish"]
+    assert all(kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--arch 90 --dim 128",
+        "--arch 90 --dim 256 --softcap 30",
+        "--arch 80 --dim 64 --dtype float16",
+        "--arch 80 --dim 128",
+        "--arch 80 --dim 256",
+        "--arch 80 --dim 256 --dtype float32",
+    ],
+)
+def test_triton_compiles_once_for_all_lengths(flags):
+    kernels = compiled("--backend", "triton", *flags.split())
+    assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_query_gradient", "_key_value_gradients"]
+    limit = 227 if "90" in flags else 99  # consumer cards have 99 KiB
+    assert all(kernel["shared_bytes"] <= limit * 1024 for kernel in kernels)
