@@ -1,8 +1,11 @@
 import os
+import tempfile
 
 import pytest
 import torch
 
+_DATASETS_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
 if not torch.cuda.is_available():
     # Read when Triton is imported: the kernels then run on CPU tensors.
     os.environ.setdefault("TRITON_INTERPRET", "1")

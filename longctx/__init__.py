@@ -1,0 +1,16 @@
+"""Train stock Hugging Face language models at 32K-128K tokens, fast and exactly."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from longctx.hf.patch import patch, register, unpatch
+
+__all__ = ["patch", "register", "unpatch"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `longctx --help` does not wait for torch."""
+    if name in __all__:
+        return getattr(importlib.import_module("longctx.hf.patch"), name)
+    raise AttributeError(f"module 'longctx' has no attribute {name!r}")

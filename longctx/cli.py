@@ -1,0 +1,90 @@
+"""The `longctx` command. torch is imported only once a recipe has been read and checked."""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from longctx.config import UserError
+from longctx.recipe_files import KEYS, describe_type, load_recipe, shipped_recipes, unknown_key
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments, unknown = _parser().parse_known_args(argv)
+        if unknown and unknown[0].startswith("--"):
+            raise unknown_key(unknown[0][2:].split("=")[0])
+        if unknown:
+            raise UserError(f"unexpected argument {unknown[0]!r}")
+        arguments.run(arguments)
+    except (UserError, NotImplementedError, OSError) as error:
+        print("longctx: error:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    # Long rows of varying length fragment the default allocator. Read when CUDA starts.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not sys.stderr.isatty():  # the libraries' bars would only litter a log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    flags = {name: value for name, value in vars(arguments).items() if name in KEYS}
+    flags |= {name: value[0] for name, value in flags.items() if isinstance(value, list) and len(value) == 1}
+    recipe = load_recipe(arguments.recipe, flags)
+    if arguments.recipe == "quickstart" and not Path("quickstart").is_file():
+        import torch
+
+        if not torch.cuda.is_available():
+            print("There is no GPU, so this is the recipe quickstart-cpu.", file=sys.stderr)
+            recipe = load_recipe("quickstart-cpu", flags)
+
+    from longctx.train.loop import train
+
+    train(recipe)
+
+
+def _list_recipes(_: argparse.Namespace) -> None:
+    for name, path in shipped_recipes().items():
+        summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+        print(f"{name:26}{summary}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="longctx", description="Train Hugging Face language models on long documents.")
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(metavar="{train,recipes}", required=True)
+    train = commands.add_parser(
+        "train", help="fine-tune a model", usage="longctx train [RECIPE] [--key value ...]", allow_abbrev=False
+    )
+    train.set_defaults(run=_train)
+    train.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file, or the name of a shipped recipe")
+    for name, key in KEYS.items():
+        kinds = (key.type, *typing.get_args(key.type))
+        default = "" if key.default in (None, "") else f"; default {str(key.default).lower()}"
+        options: dict[str, typing.Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "VALUE"}
+        options |= {"nargs": "?", "const": True} if bool in kinds else {"nargs": "+"} if list[str] in kinds else {}
+        train.add_argument(f"--{name}", help=f"{key.metadata['help']} ({describe_type(key.type)}{default})", **options)
+        if "_" in name:
+            train.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
+    commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_list_recipes)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("longctx")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

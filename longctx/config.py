@@ -1,0 +1,90 @@
+"""A recipe: every setting of a run. This module must import quickly, so it never imports torch."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+
+
+class UserError(ValueError):
+    """Something that the user can put right. The command line prints it as one line."""
+
+
+def _key(default: Any, meaning: str, **bounds: float) -> Any:
+    return field(default=default, metadata={"help": meaning, **bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model_name_or_path: str = _key("", "a model's folder, or its name on the Hugging Face Hub")
+    random_init: bool = _key(False, "start from random weights; needs only the model's config.json")
+    dtype: Literal["bfloat16", "float32"] | None = _key(None, "bfloat16 on a GPU and float32 on a CPU unless given")
+    trust_remote_code: bool = _key(False, "allow the model's repository to run its own Python code")
+
+    dataset: str | list[str] = _key("", "files, folders or patterns of text files and JSON Lines")
+    max_length: int = _key(32768, "tokens in a row", least=2)
+    packing: bool = _key(True, "fill each row with several documents, which do not see each other")
+    overlong: Literal["error", "drop", "truncate"] = _key("error", "what to do with input_ids beyond max_length")
+
+    output_dir: str = _key("runs/longctx", "where the run is written")
+    overwrite_output_dir: bool = _key(False, "replace an earlier run in output_dir")
+    save_final: bool = _key(True, "write the trained model to final/")
+    seed: int = _key(42, "settles the order of rows, and new weights", least=0, below=2**32)
+
+    max_steps: int | None = _key(None, "optimizer steps, through as many epochs as they take", least=1)
+    num_train_epochs: float = _key(1.0, "passes over the data, unless max_steps is given", above=0)
+    per_device_train_batch_size: int = _key(1, "rows in one forward pass", least=1)
+    gradient_accumulation_steps: int = _key(1, "forward passes in one optimizer step", least=1)
+    offload_activations: bool | None = _key(None, "keep activations in host memory; as needed unless given")
+
+    optim: Literal["adamw_torch", "adamw_torch_fused", "sgd"] = _key("adamw_torch_fused", "the optimizer")
+    learning_rate: float = _key(5e-5, "the peak learning rate", least=0)
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = _key("linear", "the schedule")
+    warmup_steps: float = _key(0, "a number of steps or, below 1, a share of all steps", least=0)
+    weight_decay: float = _key(0.0, "applies to matrices, not to norms and biases", least=0)
+    max_grad_norm: float = _key(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
+
+    lora_r: int | None = _key(None, "LoRA's rank; without it every weight trains", least=1)
+    lora_alpha: float | None = _key(None, "LoRA's scale times its rank; twice lora_r unless given", above=0)
+    lora_dropout: float = _key(0.0, "dropout on LoRA's input", least=0, below=1)
+    lora_target_modules: str | list[str] = _key("all-linear", "names of the layers that get adapters")
+    lora_modules_to_save: str | list[str] | None = _key(None, "names of modules that train in full beside LoRA")
+
+    rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3"] | None = _key(None, "how to scale RoPE")
+    rope_factor: float | None = _key(None, "times the unscaled context; what max_length needs unless given", least=1)
+    rope_theta: float | None = _key(None, "a new base for RoPE's frequencies", above=1)
+
+    format_version: int = _key(FORMAT_VERSION, "the version of the recipe format", least=1)
+
+    def __post_init__(self) -> None:
+        for key in fields(self):
+            _check_range(key.name, getattr(self, key.name), key.metadata)
+        for name in ("model_name_or_path", "dataset", "output_dir", "lora_target_modules"):
+            if not getattr(self, name):
+                raise UserError(f"{name} is not set; give it in the recipe or as --{name}")
+        if self.lora_r is None:
+            for key in fields(self):
+                if key.name.startswith("lora_") and getattr(self, key.name) != key.default:
+                    raise UserError(f"{key.name} is set but lora_r is not, so every weight would train; set lora_r")
+        if self.warmup_steps > 1 and self.warmup_steps % 1:
+            raise UserError(f"warmup_steps must be a whole number, or a share below 1, not {self.warmup_steps}")
+        if self.warmup_steps and self.lr_scheduler_type == "constant":
+            raise UserError("lr_scheduler_type constant has no warmup; use constant_with_warmup, or warmup_steps 0")
+
+
+def as_list(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def _check_range(name: str, value: Any, bounds: Any) -> None:
+    if not isinstance(value, int | float):
+        return
+    if not math.isfinite(value):
+        raise UserError(f"{name} must be finite, not {value}")
+    if value < bounds.get("least", -math.inf):
+        raise UserError(f"{name} must be at least {bounds['least']}, not {value}")
+    if value <= bounds.get("above", -math.inf):
+        raise UserError(f"{name} must be above {bounds['above']}, not {value}")
+    if value >= bounds.get("below", math.inf):
+        raise UserError(f"{name} must be below {bounds['below']}, not {value}")

@@ -1,0 +1,1 @@
+"""From a user's files to batches: sources, documents, packed rows, steps."""

@@ -1,0 +1,29 @@
+"""Filling rows with whole documents."""
+
+import bisect
+from collections import defaultdict
+
+import numpy as np
+
+
+def pack(lengths: np.ndarray, max_length: int) -> list[list[int]]:
+    """Best fit, longest first: each document goes to the fullest row that has room. Empty ones are left out."""
+    rows: list[list[int]] = []
+    rows_by_room: defaultdict[int, list[list[int]]] = defaultdict(list)
+    rooms: list[int] = []  # the keys of rows_by_room that have a row, ascending
+    for document in np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)].tolist():
+        length = int(lengths[document])
+        place = bisect.bisect_left(rooms, length)
+        if place == len(rooms):
+            room, row = max_length, []
+            rows.append(row)
+        else:
+            room = rooms[place]
+            row = rows_by_room[room].pop()
+            if not rows_by_room[room]:
+                del rooms[place]
+        row.append(document)
+        if not rows_by_room[room - length]:
+            bisect.insort(rooms, room - length)
+        rows_by_room[room - length].append(row)
+    return rows

@@ -1,0 +1,78 @@
+"""Applying a recipe's RoPE settings to a config. A model reads them only while it is being built."""
+
+from typing import Any
+
+from longctx.config import Recipe, UserError
+from longctx.hf.rotary import rope_parameter_sets
+from longctx_kernels.runtime import say_once
+
+_NOT_ABOUT_SCALING = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
+_LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}  # as in Llama 3.1
+
+
+def extend_context(config: Any, recipe: Recipe) -> None:
+    """Edit a text config in place, and check that its context then covers `max_length`."""
+    sets = rope_parameter_sets(config)
+    # A sliding layer sees the same distances at any length, so only the others are scaled.
+    chosen = [parameters for kind, parameters in sets.items() if kind != "sliding_attention"] or list(sets.values())
+    context = _context(config, chosen)
+    if recipe.rope_type is None and recipe.rope_factor is None and recipe.rope_theta is None:
+        if context is not None and recipe.max_length > context:
+            remedy = f"set rope_type yarn and rope_factor {recipe.max_length / context:.4g}, or " if chosen else ""
+            raise UserError(
+                f"max_length {recipe.max_length} is beyond the model's context of {context} tokens; "
+                f"{remedy}lower max_length"
+            )
+        return
+    if not chosen or context is None:
+        raise UserError(f"rope_type, rope_factor and rope_theta need a model with RoPE; {config.model_type} has none")
+
+    for parameters in chosen:
+        if recipe.rope_theta is not None:
+            parameters["rope_theta"] = recipe.rope_theta
+        if recipe.rope_type is not None or recipe.rope_factor is not None:
+            _scale(parameters, config, recipe)
+    if recipe.rope_theta is not None and all(parameters["rope_type"] != "dynamic" for parameters in chosen):
+        config.max_position_embeddings = max(config.max_position_embeddings, recipe.max_length)
+    reach = _context(config, chosen)
+    if reach is not None and recipe.max_length > reach:
+        raise UserError(
+            f"max_length {recipe.max_length} is beyond the {reach} tokens that these RoPE settings reach; "
+            "raise rope_factor or lower max_length"
+        )
+    if all(parameters["rope_type"] != "dynamic" for parameters in chosen):  # dynamic RoPE scales from this length
+        config.max_position_embeddings = reach
+
+
+def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
+    former = parameters["rope_type"]
+    kind = recipe.rope_type or former
+    if kind in ("default", "longrope") and recipe.rope_factor is not None:
+        raise UserError("rope_factor needs a rope_type: linear, dynamic, yarn or llama3")
+    unscaled, former_factor = _unscaled_context(config, parameters), parameters.get("factor") or 1.0
+    if kind != former:
+        if former != "default":
+            say_once(f"rope_type {kind} replaces the {former} scaling that the model was trained with")
+        for name in parameters.keys() - _NOT_ABOUT_SCALING:
+            del parameters[name]
+        parameters |= {"rope_type": kind, **(_LLAMA3_BAND if kind == "llama3" else {})}
+        config.max_position_embeddings, former_factor = unscaled, 1.0
+    if kind != "default":
+        parameters["factor"] = float(recipe.rope_factor or max(recipe.max_length / unscaled, former_factor))
+    if kind in ("yarn", "llama3"):
+        parameters["original_max_position_embeddings"] = unscaled
+    if kind == "linear":  # so that the unscaled context can be found again from the saved config
+        config.max_position_embeddings = round(unscaled * parameters["factor"])
+
+
+def _unscaled_context(config: Any, parameters: dict[str, Any]) -> int:
+    if parameters["rope_type"] == "linear":
+        return round(config.max_position_embeddings / parameters["factor"])
+    return parameters.get("original_max_position_embeddings") or config.max_position_embeddings
+
+
+def _context(config: Any, chosen: list[dict[str, Any]]) -> int | None:
+    if (stated := getattr(config, "max_position_embeddings", None)) is None:
+        return None
+    scaled = [round(_unscaled_context(config, p) * p["factor"]) for p in chosen if p.get("factor")]
+    return max([stated, *scaled])

@@ -1,0 +1,120 @@
+"""The forward of a patched text decoder. Trainers may call it directly, so all but the loss is set up here."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from longctx.hf.attention import ForwardPass
+from longctx.hf.checkpointing import Checkpointer
+from longctx.hf.documents import Documents
+from longctx.hf.lora import fuse_lora
+from longctx.hf.masks import padding_of, real_tokens
+from longctx.hf.memory import layers_to_offload
+from longctx.hf.overrides import Forward, by_name
+from longctx.hf.rotary import RotaryForward
+from longctx.hf.support import refuse_packing
+from longctx_kernels.runtime import say_once
+
+
+def decoder_layers(decoder: nn.Module) -> list[Any]:
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def given_cache(arguments: dict[str, Any]) -> Any:
+    """transformers has renamed this argument."""
+    return next((arguments[name] for name in ("past_key_values", "cache") if arguments.get(name) is not None), None)
+
+
+@dataclass
+class DecoderForward:
+    layers: list[Any]
+    rotary: RotaryForward | None  # if RoPE depends on the length, and the decoder computes it once for all layers
+    token_mixers: str | None
+    offload: bool | None
+
+    @torch.compiler.disable
+    def __call__(self, decoder: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(decoder, args, kwargs)
+        inputs = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
+        if inputs is None:
+            return stock(**arguments)  # which says what is missing
+        cache, mask = given_cache(arguments), arguments.get("attention_mask")
+        documents = Documents.find(
+            real_tokens(mask, inputs), arguments.get("position_ids"), arguments.get("cu_seq_lens_q")
+        )
+        refuse_packing(self.token_mixers, documents)
+        if arguments.get("position_ids") is None:
+            arguments["position_ids"] = _default_positions(documents, padding_of(mask), cache)
+
+        training = torch.is_grad_enabled() and cache is None
+        if training:
+            fuse_lora(decoder)  # adapters may have been added since `patch`
+        checkpointed = [layer for layer in self.layers if training and layer.training and layer.gradient_checkpointing]
+        if checkpointed:
+            arguments["use_cache"] = False
+        this_pass = ForwardPass(arguments["position_ids"], rope_per_document=self.rotary is not None)
+        with self._checkpointing(decoder, checkpointed, documents.real.numel()), self._rope(documents):
+            output = stock(**arguments, longctx_pass=this_pass)
+
+        if this_pass.attention_calls == 0:
+            raise NotImplementedError(
+                f"{type(decoder).__name__} does not hand its keyword arguments to transformers' attention interface"
+            )
+        if this_pass.attention_calls < len(self.layers):
+            refuse_packing("layers without attention", documents)
+        return output
+
+    @contextlib.contextmanager
+    def _checkpointing(self, decoder: Any, checkpointed: list[Any], tokens: int) -> Iterator[None]:
+        """Installed for each pass: Trainer overwrites the checkpoint function, and generate() needs its cache."""
+        offloaded = len(checkpointed) if self.offload else 0
+        if self.offload is None and checkpointed:
+            offloaded = layers_to_offload(decoder, decoder.config, len(checkpointed), tokens)
+            if offloaded:
+                say_once("activations do not all fit on the GPU; some wait in pinned host memory")
+        checkpointer = Checkpointer(offloaded)
+        for layer in checkpointed:
+            layer._gradient_checkpointing_func = checkpointer
+        modules = [] if checkpointed else [decoder, *self.layers]
+        paused = [module for module in modules if getattr(module, "gradient_checkpointing", False)]
+        try:
+            for module in paused:
+                module.gradient_checkpointing = False
+            yield
+        finally:
+            for module in paused:
+                module.gradient_checkpointing = True
+            for layer in checkpointed:
+                layer._gradient_checkpointing_func = checkpoint_alone
+
+    @contextlib.contextmanager
+    def _rope(self, documents: Documents) -> Iterator[None]:
+        if self.rotary is None:
+            yield
+            return
+        self.rotary.documents = documents
+        try:
+            yield
+        finally:
+            self.rotary.documents = None
+
+
+def checkpoint_alone(layer: Forward, *args: Any) -> Any:
+    """For a layer that is called outside its decoder."""
+    return Checkpointer(offloaded_layers=0)(layer, *args)
+
+
+def _default_positions(documents: Documents, padding: Tensor | None, cache: Any) -> Tensor:
+    """As transformers counts them, but from each document's start and not from its row's."""
+    past = 0 if cache is None else cache.get_seq_length()
+    if not past:
+        return documents.positions()
+    positions = past + torch.arange(documents.real.shape[1], device=documents.real.device)[None]
+    if padding is not None:
+        positions = (positions - padding.to(positions.device).bool().byte().argmax(1, keepdim=True)).clamp(min=0)
+    return positions.where(documents.begins.cumsum(1) <= 1, documents.positions())

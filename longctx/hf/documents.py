@@ -1,0 +1,90 @@
+"""Where the documents of a batch begin and end, and what follows from that for positions and labels."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from longctx_kernels.layers.cross_entropy import IGNORE
+from longctx_kernels.runtime import require
+
+
+class Documents(NamedTuple):
+    """Both are boolean, [batch, tokens]."""
+
+    real: Tensor  # not padding
+    begins: Tensor  # the first real token of a document, or of a row
+
+    @staticmethod
+    def find(real: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Documents:
+        """`cu_seq_lens` marks the documents if given; otherwise one begins wherever a position does not step by one."""
+        index = _columns(real)
+        previous = functional.pad(index.where(real, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+
+        def step(values: Tensor) -> Tensor:
+            return values - values.gather(1, previous.clamp(min=0))
+
+        begins = previous < 0
+        if cu_seq_lens is not None:
+            begins |= step(_sequence_numbers(real, cu_seq_lens.to(real.device))) != 0
+        elif position_ids is not None:
+            advance = step(text_positions(position_ids).to(real.device).expand(real.shape))
+            # Across padding inside a row, positions may count the padding or skip it.
+            begins |= (advance != 1) & (advance != index - previous)
+        return Documents(real, begins & real)
+
+    def is_packed(self) -> bool:
+        """Whether any row holds several documents. Waits for the device."""
+        return bool((self.begins.sum(1) > 1).any())
+
+    def positions(self) -> Tensor:
+        """Each token's distance from the start of its document."""
+        index = _columns(self.real)
+        return index - index.where(self.begins, 0).cummax(1).values
+
+    def lengths(self, position_ids: Tensor) -> Tensor:
+        """For each token, its document's last position plus one."""
+        document = self.begins.cumsum(1)
+        ends = (position_ids + 1) * self.real
+        longest = ends.new_zeros(len(ends), ends.shape[1] + 1).scatter_reduce(1, document, ends, "amax")
+        return longest.gather(1, document)
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """What each token predicts: the label of its document's next token."""
+        return self._of_next_token(labels.masked_fill(self.begins, IGNORE))
+
+    def checked_targets(self, shift_labels: Tensor, input_ids: Tensor | None) -> Tensor:
+        """The caller's own targets, less those on padding and those that are the next document's first token."""
+        if input_ids is not None:
+            next_opening = self._of_next_token(input_ids.masked_fill(~self.begins, IGNORE))
+            shift_labels = shift_labels.masked_fill(shift_labels == next_opening, IGNORE)
+        return shift_labels.masked_fill(~self.real, IGNORE)
+
+    def _of_next_token(self, values: Tensor) -> Tensor:
+        """`values` at each real token's next real token, and IGNORE where there is none."""
+        end = self.real.shape[1]
+        from_here = _columns(self.real).where(self.real, end).flip(1).cummin(1).values.flip(1)
+        following = functional.pad(from_here[:, 1:], (0, 1), value=end)
+        return functional.pad(values, (0, 1), value=IGNORE).gather(1, following).masked_fill(~self.real, IGNORE)
+
+
+def text_positions(position_ids: Tensor) -> Tensor:
+    """[batch or 1, tokens]. Multimodal RoPE has several axes, which agree on text."""
+    return position_ids[0] if position_ids.ndim == 3 else torch.atleast_2d(position_ids)
+
+
+def _columns(rows: Tensor) -> Tensor:
+    return torch.arange(rows.shape[1], device=rows.device).expand(rows.shape)
+
+
+def _sequence_numbers(real: Tensor, cu_seq_lens: Tensor) -> Tensor:
+    cu = cu_seq_lens.flatten().long()
+    valid = (cu[0] == 0) & (cu.diff() >= 0).all() & (cu[-1] <= real.numel())
+    require(valid, f"cu_seq_lens_q must start at 0, never decrease, and end within the batch's {real.numel()} tokens")
+    flat = real.flatten()
+    # Lengths that add up to the real tokens count only those, as flash_attn's do.
+    offsets = torch.where(cu[-1] == flat.sum(), flat.cumsum(0) - 1, torch.arange(len(flat), device=flat.device))
+    return torch.searchsorted(cu, offsets, right=True).view(real.shape)

@@ -1,0 +1,50 @@
+"""Writing a trained model so that plain transformers loads it."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import GenerationConfig
+
+from longctx.hf.patch import unpatch
+
+
+def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path) -> None:
+    """Write `final/`, and after LoRA `adapter/` beside it. The model cannot train afterwards."""
+    unpatch(model)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if isinstance(model, PeftModel):
+        with _replacing(output_dir / "adapter") as folder:
+            # PEFT's own choice would ask the Hub whether the vocabulary has changed. It never has.
+            model.save_pretrained(folder, save_embedding_layers=False)
+        model = model.merge_and_unload()
+    else:
+        shutil.rmtree(output_dir / "adapter", ignore_errors=True)  # an overwritten run's
+    for parameter in trained:
+        parameter.data = parameter.data.to(dtype)
+    # transformers loads generation settings that it refuses to save, which must not cost the weights.
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    with _replacing(output_dir / "final") as folder:
+        model.save_pretrained(folder)
+        generation.to_json_file(folder / "generation_config.json")
+        if tokenizer is not None:
+            tokenizer.model_max_length = max(tokenizer.model_max_length, _context(model))
+            tokenizer.save_pretrained(folder)
+
+
+def _context(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+
+
+@contextlib.contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """The folder appears only once it is whole, and an earlier one stays until then."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    yield partial
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)

@@ -1,0 +1,150 @@
+"""From a recipe to a patched model that is ready to train."""
+
+import contextlib
+import copy
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+
+from longctx.config import Recipe, UserError, as_list
+from longctx.hf.context import extend_context
+from longctx.hf.patch import patch
+from longctx.hf.support import token_mixers_in_model
+
+
+def load_config(recipe: Recipe) -> Any:
+    source = _source(recipe)
+    path = Path(source)
+    if path.exists() and not (path / "config.json").is_file():
+        raise UserError(f"model_name_or_path {source} must be a folder that holds a config.json")
+    if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
+        raise UserError(f"model_name_or_path {source} does not exist")
+    with _blaming(f"model_name_or_path {source} is neither a model's folder nor a model that the Hub gives us"):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
+    extend_context(config.get_text_config(), recipe)
+    return config
+
+
+def load_tokenizer(recipe: Recipe) -> Any:
+    """None if the model has none, as is fine for rows of `input_ids`."""
+    source = _source(recipe)
+    tokenizer_files = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+    if Path(source).is_dir() and not any(any(Path(source).glob(pattern)) for pattern in tokenizer_files):
+        return None
+    with _blaming(f"cannot load the tokenizer of {source}"):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
+    # Without a vocabulary file, transformers may still build a tokenizer that knows only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def rehearse(recipe: Recipe, config: Any) -> None:
+    """Build the model without memory, so that what is wrong with the recipe shows before any weight loads."""
+    config = copy.deepcopy(config)
+    with torch.device("meta"):
+        with _blaming(f"cannot build {recipe.model_name_or_path} as a causal language model"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.trust_remote_code)
+        if recipe.lora_r is not None:
+            _with_lora(model, recipe)
+    patch(model)
+    if recipe.packing and (mixers := token_mixers_in_model(model.get_decoder())):
+        raise UserError(f"this model has {mixers}, which would carry one document into the next; set packing false")
+    if dropout := getattr(config.get_text_config(), "attention_dropout", 0):
+        raise UserError(f"longctx has no attention dropout; set attention_dropout ({dropout}) to 0 in config.json")
+
+
+def load_model(recipe: Recipe, config: Any, device: torch.device) -> Any:
+    """Frozen weights are in the recipe's dtype. Those that train are float32, or small updates would round away."""
+    set_seed(recipe.seed)
+    dtype = getattr(torch, str(recipe.dtype))
+    model = _build(recipe, config, dtype, device)
+    text_parameters = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.requires_grad and parameter in text_parameters)
+    if recipe.lora_r is not None:
+        model = _with_lora(model, recipe)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    # Autocast leaves embeddings alone, and float32 ones would double the size of every activation.
+    model.get_input_embeddings().register_forward_hook(functools.partial(_cast_output, dtype))
+    return patch(model, offload_activations=recipe.offload_activations).train()
+
+
+def _build(recipe: Recipe, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    options = {"dtype": dtype, "trust_remote_code": recipe.trust_remote_code}
+    if recipe.random_init:
+        with device:
+            return AutoModelForCausalLM.from_config(config, **options)
+    with _blaming(f"cannot load the weights of {recipe.model_name_or_path} (random_init needs none)"):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            _source(recipe), config=config, device_map={"": device}, output_loading_info=True, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{recipe.model_name_or_path} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model
+
+
+def _with_lora(model: Any, recipe: Recipe) -> Any:
+    assert recipe.lora_r is not None
+    targets, in_full = _names(recipe.lora_target_modules), _names(recipe.lora_modules_to_save)
+    everything = targets == ["all-linear"]
+    named = {"lora_target_modules": [] if everything else targets, "lora_modules_to_save": in_full}
+    modules = dict(model.named_modules())
+    embeddings = model.get_input_embeddings(), model.get_output_embeddings()
+    for key, names in named.items():
+        for name in names:
+            # PEFT objects only if no name at all matches.
+            if not (matches := [module for path, module in modules.items() if f".{path}".endswith(f".{name}")]):
+                raise UserError(f"{key}: the model has no module named {name!r}")
+            if any(module in embeddings for module in matches):
+                _untie(model)
+    text_modules = {*model.get_decoder().modules(), *embeddings}
+    towers = [path for path, module in modules.items() if isinstance(module, nn.Linear) and module not in text_modules]
+    settings = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.lora_r,
+        lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
+        lora_dropout=recipe.lora_dropout,
+        target_modules="all-linear" if everything else targets,
+        exclude_modules=towers or None,
+        modules_to_save=in_full or None,
+    )
+    with _blaming("cannot add LoRA to this model"):
+        return get_peft_model(model, settings)
+
+
+def _untie(model: Any) -> None:
+    """PEFT trains the embedding and the head apart. Merged into one shared matrix, each would change the other."""
+    head = model.get_output_embeddings()
+    if head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _names(value: str | list[str] | None) -> list[str]:
+    return [name for entry in as_list(value) for name in entry.replace(",", " ").split()]
+
+
+def _source(recipe: Recipe) -> str:
+    name = recipe.model_name_or_path
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def _cast_output(dtype: torch.dtype, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+    return output.to(dtype)
+
+
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """transformers, PEFT and the Hub reject bad input with exceptions of every type, often pages long."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{what}: {' '.join(str(error).split())[:400]}") from error

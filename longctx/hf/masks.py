@@ -1,0 +1,135 @@
+"""What transformers' mask interface returns for longctx: a description of the mask, never its N x N entries."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+
+@dataclass
+class CausalMask:
+    """Query i is key `first_query + i`, and sees the real keys of its document up to itself, `window` at most."""
+
+    padding: Tensor | None  # the caller's 2D mask, over every token so far
+    first_key: int  # in `padding`; a sliding cache has dropped those before it
+    first_query: int | Tensor
+    window: int | None
+    layouts: dict[Any, Any] = field(default_factory=dict)  # so that all layers share one
+
+
+class MaskTensor(Tensor):
+    """Carries a CausalMask through code that expects a 4D tensor. It holds no entries, so using them is refused."""
+
+    mask: CausalMask
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = func.__name__
+        if name in ("to", "contiguous", "detach", "clone") and isinstance(args[0], cls):
+            return args[0]
+        if name in _ABOUT_A_TENSOR:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        raise NotImplementedError(
+            f"longctx cannot run this model: it computes with its attention mask ({name}) "
+            "instead of handing it to transformers' attention interface"
+        )
+
+
+_ABOUT_A_TENSOR = {
+    "__get__", "__set__", "__len__", "__repr__", "__format__", "dim", "size", "stride", "numel", "storage_offset",
+    "is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_conj", "is_neg", "_is_view",
+    "untyped_storage", "data_ptr", "element_size", "get_device",
+}  # fmt: skip
+
+
+@torch.compiler.disable
+def describe_mask(
+    *,
+    batch_size: int,
+    mask_function: Callable[..., Any],
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | None = None,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> MaskTensor:
+    """The function registered with AttentionMaskInterface."""
+    causal, window = _causal_and_window(mask_function)
+    if not causal:
+        raise NotImplementedError(NOT_CAUSAL)
+    if attention_mask is not None and (attention_mask.ndim != 2 or len(attention_mask) != batch_size):
+        raise ValueError(f"attention_mask must be [{batch_size}, tokens], not {list(attention_mask.shape)}")
+    carrier = torch.ones(batch_size, 1, 1, 1, dtype=torch.bool, device=device).as_subclass(MaskTensor)
+    # The subtraction also copies a static cache's offset, which the first layer advances in place.
+    carrier.mask = CausalMask(attention_mask, kv_offset, q_offset - kv_offset, window)
+    return carrier
+
+
+def real_tokens(attention_mask: Any, like: Tensor) -> Tensor:
+    """Which of `like`'s [batch, tokens] are not padding, from any form of mask that a model is called with."""
+    padding = padding_of(attention_mask)
+    if padding is None:
+        return torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
+    if len(padding) != len(like) or padding.shape[1] < like.shape[1]:
+        raise ValueError(f"attention_mask is {list(padding.shape)}, but the input is {list(like.shape[:2])}")
+    return padding[:, -like.shape[1] :].to(like.device, torch.bool)
+
+
+def padding_of(attention_mask: Any) -> Tensor | None:
+    if isinstance(attention_mask, dict):  # one mask for each type of layer
+        return padding_of(next((mask for mask in attention_mask.values() if mask is not None), None))
+    if isinstance(attention_mask, MaskTensor):
+        return attention_mask.mask.padding
+    if attention_mask is None or (isinstance(attention_mask, Tensor) and attention_mask.ndim == 2):
+        return attention_mask
+    raise NotImplementedError(ARBITRARY_MASK)
+
+
+ARBITRARY_MASK = (
+    "longctx cannot apply an arbitrary 4D attention mask; "
+    "pass a 2D padding mask, and mark packed documents with position_ids or cu_seq_lens_q"
+)
+NOT_CAUSAL = "longctx patches causal attention over text; images, encoders and bidirectional masks are not supported"
+
+
+def _causal_and_window(function: Callable[..., Any]) -> tuple[bool, int | None]:
+    """Read a mask function off the closures that transformers builds it from. Any other is refused."""
+    known = getattr(function, "__module__", None) == masking_utils.__name__
+    qualified = getattr(function, "__qualname__", repr(function))
+    captured = inspect.getclosurevars(function).nonlocals if known else {}
+    match qualified.split(".")[0] if known else None:
+        case "causal_mask_function":
+            return True, None
+        case "sliding_window_overlay":
+            return False, captured["sliding_window"]
+        case "bidirectional_mask_function" | "packed_sequence_mask_function":  # we find the documents ourselves
+            return False, None
+        case "remap_positions_for_packed_sequence":
+            return _causal_and_window(captured["mask_function"])
+        case "and_masks":
+            parts = [_causal_and_window(part) for part in captured["mask_functions"]]
+            return any(causal for causal, _ in parts), min((window for _, window in parts if window), default=None)
+        case "or_masks":
+            first, *additions = captured["mask_functions"]
+            for addition in additions:
+                _require_no_blocks(addition)
+            return _causal_and_window(first)
+    raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")
+
+
+def _require_no_blocks(function: Callable[..., Any]) -> None:
+    """Multimodal models always add the rule that an image sees all of itself. On text it selects nothing."""
+    qualified = getattr(function, "__qualname__", repr(function))
+    if not qualified.startswith("blockwise_overlay."):
+        raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")
+    if (inspect.getclosurevars(function).nonlocals["block_sequence_ids"] >= 0).any():
+        raise NotImplementedError(NOT_CAUSAL)

@@ -1,0 +1,83 @@
+"""Replacing one module's `forward` or `generate`, reversibly, without touching its class or any other model."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+
+_STATE = "_longctx_overrides"
+
+
+@dataclass
+class _Override:
+    """Kept on the module, not in a closure, so that a deep copy calls its own methods."""
+
+    replacement: Forward | None
+    earlier: Forward | None  # a method that another library had already set on the instance
+
+
+def override(module: nn.Module, replacement: Forward, method: str = "forward") -> None:
+    """From now on the method calls `replacement(module, the former method, ...)`."""
+    overrides = vars(module).setdefault(_STATE, {})
+    if method in overrides:
+        overrides[method].replacement = replacement
+    else:
+        overrides[method] = _Override(replacement, vars(module).get(method))
+        setattr(module, method, MethodType(_dispatcher(type(module), method), module))
+
+
+def restore(module: nn.Module) -> None:
+    overrides = vars(module).get(_STATE, {})
+    for method, state in list(overrides.items()):
+        state.replacement = None
+        # If another library has wrapped our method since, it stays in their chain and only passes calls on.
+        if getattr(getattr(module, method), "__func__", None) is _dispatcher(type(module), method):
+            del overrides[method], vars(module)[method]
+            if state.earlier is not None:
+                setattr(module, method, state.earlier)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether calling `module` is no more than a product with its weight. Hooks may gather or move that weight."""
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return (
+        type(module) is nn.Linear
+        and type(module.weight) is nn.Parameter
+        and not has_own_forward(module)
+        and not any(hooks)
+    )
+
+
+def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, all as keywords."""
+    if not args:
+        return dict(kwargs)
+    positional = inspect.signature(type(module).forward).bind_partial(module, *args).arguments
+    return dict(**dict(list(positional.items())[1:]), **kwargs)
+
+
+@functools.cache
+def _dispatcher(module_class: type, method: str) -> Forward:
+    of_class = getattr(module_class, method)
+
+    def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = vars(self)[_STATE][method]
+        former = state.earlier or MethodType(of_class, self)
+        if state.replacement is None:
+            return former(*args, **kwargs)
+        return state.replacement(self, former, *args, **kwargs)
+
+    # Trainer and generate() read the signature. With `__wrapped__` instead, accelerate would unwrap us away.
+    dispatch.__signature__ = inspect.signature(of_class)  # type: ignore[attr-defined]
+    dispatch.__name__ = method
+    return dispatch

@@ -1,0 +1,113 @@
+"""`register`, `patch` and `unpatch`."""
+
+import inspect
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from longctx.hf.attention import attend
+from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers
+from longctx.hf.fusion import fuse
+from longctx.hf.loss import causal_lm_forward, refuse_images
+from longctx.hf.masks import describe_mask
+from longctx.hf.overrides import override, restore
+from longctx.hf.rotary import RotaryForward, is_rotary, length_dependent_from
+from longctx.hf.support import token_mixers_in_model
+
+Model = TypeVar("Model", bound=nn.Module)
+
+NAME = "longctx"
+_BEFORE = "_longctx_before"
+
+
+def register() -> None:
+    """Offer `attn_implementation="longctx"` to transformers: longctx's attention, and nothing else of it."""
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, describe_mask)
+
+
+def patch(
+    model: Model,
+    *,
+    offload_activations: bool | None = None,
+    fp8_attention: bool = False,
+    fp8_linear: bool = False,
+) -> Model:
+    """Give a causal LM longctx's attention, chunked loss, checkpointing and fused layers, in place.
+
+    Args:
+        model: a transformers model, or a PEFT model around one.
+        offload_activations: whether checkpointed layers keep their activations in pinned host memory.
+            By default, as many do as must for a step to fit on the GPU.
+        fp8_attention: not implemented; True is refused.
+        fp8_linear: not implemented; True is refused.
+    """
+    if fp8_attention or fp8_linear:
+        raise NotImplementedError(f"{'fp8_attention' if fp8_attention else 'fp8_linear'} is not implemented")
+    inner = _transformers_model(model)
+    decoder = inner.get_decoder()
+    layers = decoder_layers(decoder)
+    _check_patchable(inner, decoder, layers)
+    register()
+    unpatch(model)
+
+    checkpointed = [module for module in (decoder, *layers) if hasattr(module, "gradient_checkpointing")]
+    models = [module for module in inner.modules() if isinstance(module, PreTrainedModel)]
+    vars(inner)[_BEFORE] = [
+        *((m.config, "_attn_implementation_internal", m.config._attn_implementation) for m in models),
+        *((m, "gradient_checkpointing", m.gradient_checkpointing) for m in checkpointed),
+        *((m, "_gradient_checkpointing_func", vars(m).get("_gradient_checkpointing_func")) for m in checkpointed),
+    ]
+    inner.set_attn_implementation(NAME)
+    for module in checkpointed:
+        module.gradient_checkpointing, module._gradient_checkpointing_func = True, checkpoint_alone
+
+    fuse(decoder)
+    rotary = RotaryForward()
+    for module in filter(is_rotary, decoder.modules()):
+        override(module, rotary if module in decoder.children() else RotaryForward())
+    per_document = length_dependent_from(decoder.config) is not None and any(map(is_rotary, decoder.children()))
+    mixers = token_mixers_in_model(decoder)
+    override(decoder, DecoderForward(layers, rotary if per_document else None, mixers, offload_activations))
+    if per_document and hasattr(inner, "generate"):
+        override(inner, rotary.generate, "generate")
+    if inner.base_model is not decoder:
+        override(inner.base_model, refuse_images)
+    if inner.get_output_embeddings() is not None:
+        override(inner, causal_lm_forward)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, in place. A model that is not patched is left as it is."""
+    inner = _transformers_model(model)
+    for module in inner.modules():
+        restore(module)
+    for owner, attribute, value in vars(inner).pop(_BEFORE, ()):
+        setattr(owner, attribute, value)
+    return model
+
+
+def _transformers_model(model: nn.Module) -> Any:
+    """The outermost transformers model, under any wrappers of PEFT's or PyTorch's."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ValueError(f"longctx patches transformers models, and a {type(model).__name__} neither is nor holds one")
+
+
+def _check_patchable(model: Any, decoder: Any, layers: list[Any]) -> None:
+    parameters = inspect.signature(type(decoder).forward).parameters
+    # An encoder that can also decode, as BERT can, has `is_decoder`, and may count positions from elsewhere than 0.
+    if getattr(model.config, "is_encoder_decoder", False) or (
+        "encoder_hidden_states" in parameters and hasattr(decoder.config, "is_decoder")
+    ):
+        reason = "it is, or comes from, an encoder or an encoder-decoder"
+    elif not isinstance(decoder, PreTrainedModel) or not decoder._can_set_attn_implementation() or not layers:
+        reason = "it does not use transformers' attention interface"
+    elif "position_ids" not in parameters:
+        reason = "it takes no position_ids"
+    else:
+        return
+    raise NotImplementedError(f"longctx cannot patch {type(model).__name__}: {reason}")

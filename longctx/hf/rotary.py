@@ -1,0 +1,79 @@
+"""Keeping a model's RoPE tables right: float32 frequencies, chosen for each document where length matters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longctx.hf.documents import Documents
+from longctx.hf.overrides import Forward
+from longctx_kernels.runtime import say_once
+
+
+def rope_parameter_sets(config: Any) -> dict[str | None, dict[str, Any]]:
+    """The config's own RoPE dicts, by layer type; under None if one serves all layers."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    nested: dict[str | None, dict[str, Any]] = {k: v for k, v in parameters.items() if isinstance(v, dict)}
+    return nested or ({None: parameters} if parameters else {})
+
+
+def length_dependent_from(config: Any) -> int | None:
+    """The length beyond which the frequencies depend on the length, if they ever do."""
+    limits = []
+    for parameters in rope_parameter_sets(config).values():
+        if parameters.get("rope_type") == "longrope":
+            limits.append(parameters["original_max_position_embeddings"])
+        elif "dynamic" in parameters.get("rope_type", ""):
+            limits.append(config.max_position_embeddings)
+    return min(limits, default=None)
+
+
+def is_rotary(module: nn.Module) -> bool:
+    return hasattr(module, "config") and any(name.endswith("inv_freq") for name in module._buffers)
+
+
+class RotaryForward:
+    """The forward of a model's rotary embeddings. The decoder sets `documents` for the length of its own."""
+
+    documents: Documents | None = None
+    generating = False
+
+    def generate(self, _model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+        """generate() keeps transformers' one choice for the whole batch, on which its handling of the cache rests."""
+        self.generating = True
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self.generating = False
+
+    def __call__(self, rotary: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+        _undo_rounding(rotary)
+        if self.documents is None or self.generating or (limit := length_dependent_from(rotary.config)) is None:
+            return stock(*args, **kwargs)
+        x, *rest = args
+        position_ids = kwargs.pop("position_ids") if "position_ids" in kwargs else rest.pop(0)
+        if position_ids.ndim != 2:
+            raise NotImplementedError("longctx cannot choose length-dependent RoPE for multimodal position_ids")
+
+        def tables(selected: Tensor) -> tuple[Tensor, Tensor]:
+            return stock(x, position_ids * selected, *rest, **kwargs)
+
+        lengths = self.documents.lengths(position_ids) * self.documents.real
+        # Shortest first: dynamic RoPE starts afresh at a short length, and from there only ever grows.
+        tables(torch.zeros_like(self.documents.real))
+        cos, sin = tables(self.documents.real & (lengths <= limit))
+        for length in lengths[lengths > limit].unique().tolist():
+            selected = lengths == length
+            own_cos, own_sin = tables(selected)
+            cos, sin = own_cos.where(selected[..., None], cos), own_sin.where(selected[..., None], sin)
+        return cos, sin
+
+
+def _undo_rounding(rotary: Any) -> None:
+    """`model.to(torch.bfloat16)` rounds the frequencies too, which turns far positions by whole radians."""
+    rounded = [name for name, t in rotary._buffers.items() if name.endswith("inv_freq") and t.element_size() < 4]
+    if rounded:
+        say_once("the model's RoPE frequencies were cast to 16 bits; they are rebuilt in float32 from its config")
+        fresh = type(rotary)(rotary.config)
+        for name in rounded:
+            rotary._buffers[name] = fresh._buffers[name].to(rotary._buffers[name].device)

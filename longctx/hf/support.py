@@ -1,0 +1,34 @@
+"""Finding what in a model lets one document reach another without passing through attention."""
+
+from typing import Any
+
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from longctx.hf.documents import Documents
+
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
+_RECURRENT = "recurrent layers"
+
+
+def token_mixers_in_config(config: Any) -> str | None:
+    """Names the model's layers that mix tokens other than by attention, if its config shows any."""
+    for key in ("layer_types", "layers_block_type"):
+        if others := set(getattr(config, key, None) or ()) - _ATTENTION_LAYERS:
+            return f"recurrent or convolution layers ({', '.join(sorted(map(str, others)))})"
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return _RECURRENT if getattr(model_class, "_is_stateful", False) else None
+
+
+def token_mixers_in_model(decoder: Any) -> str | None:
+    if any(isinstance(module, nn.Conv1d) for module in decoder.modules()):
+        return token_mixers_in_config(decoder.config) or "convolution layers"
+    return token_mixers_in_config(decoder.config) or (_RECURRENT if getattr(decoder, "_is_stateful", False) else None)
+
+
+def refuse_packing(token_mixers: str | None, documents: Documents) -> None:
+    if token_mixers and documents.is_packed():
+        raise NotImplementedError(
+            f"this model has {token_mixers}, which would carry one packed document into the next; "
+            "give each document its own row (packing: false)"
+        )

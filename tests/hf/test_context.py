@@ -1,0 +1,67 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from longctx.config import Recipe, UserError
+from longctx.hf.context import extend_context
+from longctx.hf.loading import load_model
+from tests.hf.models import tiny_config
+
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
+
+
+def extended(config, max_length=1024, **keys):
+    extend_context(config, Recipe(model_name_or_path="m", dataset="d", max_length=max_length, **keys))
+    return config
+
+
+def frequencies(config):
+    rotary = AutoModelForCausalLM.from_config(config).model.rotary_emb
+    return rotary(torch.zeros(1), torch.arange(1024)[None])
+
+
+@pytest.mark.parametrize("factor", [None, 4])
+@pytest.mark.parametrize(
+    ("kind", "others", "context"),
+    [
+        ("linear", {}, 1024),
+        ("dynamic", {}, 256),
+        ("yarn", {"original_max_position_embeddings": 256}, 1024),
+        ("llama3", LLAMA3, 1024),
+    ],
+)
+def test_scaling_is_transformers_own_and_keeps_theta(kind, others, context, factor):
+    config = extended(tiny_config(rope_parameters={"rope_theta": 5e4}), rope_type=kind, rope_factor=factor)
+    by_hand = {"rope_type": kind, "rope_theta": 5e4, "factor": 4.0, **others}
+    assert (config.rope_parameters, config.max_position_embeddings) == (by_hand, context)
+    expected = tiny_config(rope_parameters=by_hand, max_position_embeddings=context)
+    torch.testing.assert_close(frequencies(config), frequencies(expected), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn", "llama3"])
+def test_extending_twice_equals_extending_once(kind):
+    twice = extended(extended(extended(tiny_config(), 512, rope_type=kind), 512), rope_factor=4)
+    assert twice.to_dict() == extended(tiny_config(), rope_type=kind).to_dict()
+
+
+def test_a_new_theta_covers_max_length():
+    config = extended(tiny_config(), rope_theta=1e6)
+    assert (config.rope_parameters["rope_theta"], config.max_position_embeddings) == (1e6, 1024)
+
+
+def test_sliding_layers_keep_their_rope():
+    config = extended(tiny_config("gemma3"), rope_type="linear")
+    assert config.rope_parameters["sliding_attention"] == tiny_config("gemma3").rope_parameters["sliding_attention"]
+    assert config.rope_parameters["full_attention"]["factor"] == 4
+
+
+def test_a_model_without_rope():
+    with pytest.raises(UserError, match="gpt2 has none"):
+        extended(tiny_config("gpt2"), rope_type="yarn")
+
+
+def test_frequencies_stay_float32_in_a_bfloat16_model():
+    recipe = Recipe(model_name_or_path="m", dataset="d", random_init=True, dtype="bfloat16")
+    model = load_model(recipe, extended(tiny_config(), rope_type="yarn"), torch.device("cpu"))
+    exact = AutoModelForCausalLM.from_config(extended(tiny_config(), rope_type="yarn"))
+    assert torch.equal(model.model.rotary_emb.inv_freq, exact.model.rotary_emb.inv_freq)

@@ -1,0 +1,72 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from longctx.cli import main
+from longctx.config import UserError
+from longctx.recipe_files import KEYS, load_recipe, save_recipe, shipped_recipes
+
+ROOT = Path(__file__).parents[1]
+CLEAN = "model_name_or_path: m\ndataset: d\nlearning_rate: 2e-5\noutput_dir: off\npacking: off\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **flags):
+        (tmp_path / "r.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_recipe(str(tmp_path / "r.yaml"), flags)
+
+    return read
+
+
+def test_values_take_their_keys_types(read):
+    recipe = read(CLEAN, max_length="4096", dataset="2024")
+    assert (recipe.learning_rate, recipe.output_dir, recipe.packing) == (2e-5, "off", False)
+    assert (recipe.max_length, recipe.dataset) == (4096, "2024")
+
+
+@pytest.mark.parametrize(
+    "content", [CLEAN.encode("utf-8-sig"), CLEAN.encode("utf-16"), CLEAN.replace("\n", "  \r\n\r\n"), "---\n" + CLEAN]
+)
+def test_as_editors_save_it(read, content):
+    assert read(content) == read(CLEAN)
+
+
+@pytest.mark.parametrize("name", ["2e5", "null", "a: b", "[x]", "é #1", "${HOME}"])
+def test_a_saved_recipe_reads_back(read, tmp_path, name):
+    recipe = read(CLEAN, output_dir=name, model_name_or_path=name, dataset=[name, "b"], rope_theta="1e6")
+    save_recipe(recipe, tmp_path / "saved.yaml")
+    assert load_recipe(str(tmp_path / "saved.yaml"), {}) == recipe
+    assert (recipe.output_dir, recipe.dataset) == (name, [name, "b"])
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("dataset: e", "line 6: dataset is given twice"),
+        ("max_lenght: 4", r"line 6: unknown key 'max_lenght' \(did you mean max_length"),
+        ("lora:\n  r: 4", "line 6: .*flat"),
+        ("seed:", "line 6: seed takes a whole number, not nothing"),
+        ("seed: [1", "not valid YAML"),
+        ("format_version: 2\nkey_of_the_future: 1", "upgrade longctx"),
+    ],
+)
+def test_mistakes_are_named(read, extra, message):
+    with pytest.raises(UserError, match=message):
+        read(CLEAN + extra)
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_load_and_are_listed(name, capsys):
+    assert load_recipe(name, {"dataset": "mine"}).model_name_or_path
+    assert main(["recipes"]) == 0
+    assert name in capsys.readouterr().out.split()
+
+
+def test_help_lists_every_key_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "longctx", "train", "--help"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert all(f"--{key} " in result.stdout for key in KEYS)
+    assert " torch" not in result.stderr
