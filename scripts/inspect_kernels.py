@@ -62,7 +62,14 @@ def describe(kernel: Any) -> dict[str, Any]:
             if body["MUFU"] >= 16 and body["FSEL"] < 8 and body["BRA"] < 10:  # exponentials, and no mask
                 loops.append({"all": body.total(), **dict(body.most_common(12))})
     spills = sum(op in ("STL", "LDL") for _, op, _ in code)
-    return {"kernel": kernel.name, "shared_bytes": kernel.metadata.shared, "spills": spills, "unmasked_loops": loops}
+    barriers = [int(at or "0", 16) for at in re.findall(r"SYNCS\.EXCH\S* \w+, \[\w+(?:\+0x(\w+))?\]", sass)]
+    return {
+        "kernel": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "first_barrier_byte": min(barriers, default=None),
+        "spills": spills,
+        "unmasked_loops": loops,
+    }
 
 
 def main() -> None:

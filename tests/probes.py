@@ -17,7 +17,9 @@ def attention_forwards():
 
     def counting(name):
         backend = load(name)
-        return mock.Mock(forward=lambda problem: names.append(name) or backend.forward(problem), backward=backend.backward)
+        return mock.Mock(
+            forward=lambda problem: names.append(name) or backend.forward(problem), backward=backend.backward
+        )
 
     with mock.patch.object(ops, "load_backend", counting):
         yield names

@@ -55,4 +55,6 @@ def _rows(files: list[Path], encoder: Encoder) -> Iterator[dict[str, Any]]:
         labels = ids[:0] if labels is None else labels
         yield {"input_ids": ids, "labels": labels, "length": len(ids), "dropped_tokens": dropped}
     if empty:
-        raise UserError(f"the dataset is empty: {files[0]}{' and the other files hold' if files[1:] else ' holds'} no text")
+        raise UserError(
+            f"the dataset is empty: {files[0]}{' and the other files hold' if files[1:] else ' holds'} no text"
+        )

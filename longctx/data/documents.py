@@ -35,7 +35,9 @@ class Encoder:
         """What has no target comes out as an empty document, which only counts the tokens dropped."""
         for batch in _batches(records):
             texts = [self._text(record) for record in batch if record.fields.get("input_ids") is None]
-            tokenised = iter(self.tokenizer(texts, return_attention_mask=False, verbose=False).input_ids if texts else ())
+            tokenised = iter(
+                self.tokenizer(texts, return_attention_mask=False, verbose=False).input_ids if texts else ()
+            )
             for record in batch:
                 plain = record.fields.get("input_ids") is None
                 for document in self._split(record, next(tokenised)) if plain else self._as_given(record):
@@ -45,7 +47,9 @@ class Encoder:
         text = record.fields.get("text")
         if not isinstance(text, str):
             found = ", ".join(f"{name} ({type(value).__name__})" for name, value in record.fields.items())
-            raise UserError(f'{record.origin}: a row needs a "text" string or "input_ids", and has {found or "no keys"}')
+            raise UserError(
+                f'{record.origin}: a row needs a "text" string or "input_ids", and has {found or "no keys"}'
+            )
         if self.tokenizer is None:
             raise UserError(f"{record.origin} is text, but the model has no tokenizer; give rows of input_ids instead")
         try:

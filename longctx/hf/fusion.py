@@ -142,6 +142,8 @@ def _probe(module: nn.Module, **replaced: Any) -> Any:
 def _agree(run: Callable[[], Tensor], expected: Tensor) -> bool:
     try:
         got = run()
-        return got.shape == expected.shape and bool(((got - expected).norm(dim=-1) <= 2e-6 * expected.norm(dim=-1)).all())
+        return got.shape == expected.shape and bool(
+            ((got - expected).norm(dim=-1) <= 2e-6 * expected.norm(dim=-1)).all()
+        )
     except Exception:  # whatever cannot run on the probe is not what we are looking for
         return False

@@ -76,6 +76,8 @@ def assert_exact(target, q, k, v, spans, *, sinks=None, through_lse=False, **opt
         finite = exact.isfinite()
         assert torch.equal(got[~finite].double(), exact[~finite]), name
         error, allowed = ((t[finite].double() - exact[finite]).norm().item() for t in (got, baseline))
-        # With a key or two a row, plain PyTorch's dq and dk cancel exactly; ours cancel to float32's rounding.
-        floor = 1e-6 * exact.numel() ** 0.5 if (spans.hi - spans.lo).max() <= 2 else 0
+        # dq and dk come from a difference against the rounded `out`. With a key or two a row, plain PyTorch's
+        # cancels almost exactly, and FlashAttention's only to one rounding.
+        one_rounding = torch.finfo(q.dtype).eps * exact[finite].norm().item() + 1e-6 * exact.numel() ** 0.5
+        floor = one_rounding if (spans.hi - spans.lo).max() <= 2 else 0
         assert error <= 2 * allowed + floor, f"{name}: error {error:.3g}, plain PyTorch's {allowed:.3g}"

@@ -78,7 +78,9 @@ def test_compiles_as_one_graph_for_every_length(target, spans_inside):
         return attention(q * 2, k, v, Spans.from_cu_seqlens(mask, mask) if spans_inside else mask, backend=backend)
 
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager" if device == "cpu" else "inductor")
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend="aot_eager" if device == "cpu" else "inductor"
+    )
     for tokens in (50, 77, 300):
         leaves = [t.requires_grad_() for t in random_inputs(target, tokens, tokens)]
         cu = torch.tensor([0, 20, tokens], device=device)

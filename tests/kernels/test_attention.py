@@ -124,7 +124,9 @@ def test_every_score_far_below_zero(target):
     torch.testing.assert_close(out.double(), means.repeat_interleave(2, 1), atol=2e-2, rtol=0)
     gradients = torch.autograd.grad(out.sum(), leaves)
     assert all(gradient.isfinite().all() for gradient in gradients)
-    torch.testing.assert_close(gradients[2].double(), 2 * torch.autograd.grad(means.sum(), v)[0].double(), atol=0, rtol=0.03)
+    torch.testing.assert_close(
+        gradients[2].double(), 2 * torch.autograd.grad(means.sum(), v)[0].double(), atol=0, rtol=0.03
+    )
 
 
 @every_backend

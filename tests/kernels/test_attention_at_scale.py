@@ -1,5 +1,8 @@
 """What only a GPU can show: long sequences, huge offsets, and a host that never waits."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -86,6 +89,30 @@ def test_new_lengths_neither_compile_nor_wait(target, monkeypatch):
         for tokens in (1, 16, 128, *range(17, 5000, 106)):
             step(tokens)
     assert compiled == []
+
+
+@every_gpu_backend
+def test_while_another_process_takes_turns_on_the_gpu(target):
+    leaves = [t.requires_grad_() for t in random_inputs(target, 8192, 8192, heads=32, kv_heads=8)]
+    spans = Spans.causal([8192], device="cuda")
+
+    def results():
+        out = attention(*leaves, spans, backend=target[0])
+        return [out, *torch.autograd.grad(out, leaves, leaves[0])]
+
+    alone = results()
+    busy = (
+        "import torch; x = torch.ones(4096, 4096).cuda(); print((x @ x)[0, 0], flush=True)\nwhile (x @ x).any(): pass"
+    )
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as rival:
+        try:
+            assert rival.stdout.readline()
+            for _ in range(50):
+                out, dq, dk, dv = results()
+                assert all(map(torch.equal, (out, dk, dv), (alone[0], *alone[2:])))
+                assert relative_error(dq, alone[1]) < 1e-3  # its parts are added in any order
+        finally:
+            rival.kill()
 
 
 @gpu

@@ -25,6 +25,8 @@ def test_hopper_compiles_once_for_all_lengths(dtype):
     kernels = compiled("--backend", "hopper", "--dtype", dtype)
     assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_prepare", "_backward", "_finish"]
     assert all(kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
+    for kernel in kernels[::2]:  # barriers come after all tiles, and share no byte with one
+        assert kernel["shared_bytes"] - kernel["first_barrier_byte"] < 1024
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ def assert_took_the_large_batchs_step(run, rows, family="llama"):
     assert (metrics["tokens"], metrics["target_tokens"]) == (sum(len(row["labels"]) for row in rows), targets)
 
 
-@pytest.mark.parametrize(("packing", "size", "accumulation"), [(True, 1, 8), (True, 8, 1), (False, 3, 3), (False, 1, 8)])
+@pytest.mark.parametrize(
+    ("packing", "size", "accumulation"), [(True, 1, 8), (True, 8, 1), (False, 3, 3), (False, 1, 8)]
+)
 def test_accumulation_equals_one_large_batch(tmp_path, base, rows, packing, size, accumulation):
     batching = {"packing": packing, "per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
     train(tmp_path / "run", **base, **ONE_SGD_STEP, **batching)

@@ -113,6 +113,8 @@ def _backward(
         [4, 1, 1],  # warps, and registers a thread, of all but the first role
         [240, 24, 24],
     )
+    for i in gl.static_range(len(channels) - 2):  # the last two are plain buffers
+        channels[i].close()
 
 
 @gluon.jit

@@ -59,6 +59,16 @@ class Channel:
     def release(self, i: gl.tensor) -> None:
         mbarrier.arrive(self.free.index(self.slot(i)))
 
+    @gluon.jit
+    def close(self) -> None:
+        """Required once all warps are done. Otherwise the compiler lays tiles over barriers that nobody waits on,
+        and a GPU that switches to another process writes those barriers back, into the tiles.
+        """
+        STAGES: gl.constexpr = self.tiles.shape[0]
+        for slot in gl.static_range(STAGES):
+            mbarrier.invalidate(self.full.index(slot))
+            mbarrier.invalidate(self.free.index(slot))
+
 
 @gluon.jit
 def open_channel(

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 if hasattr(gluon, "aggregate"):
     aggregate = gluon.aggregate
 else:
-    from triton.language.core import _aggregate as aggregate  # type: ignore[no-redef]
+    pass  # type: ignore[no-redef]
 
 if hasattr(tma, "async_load"):  # Triton 3.8 and later
     tma_load, tma_store, tma_add = tma.async_load, tma.async_store, tma.async_atomic_add

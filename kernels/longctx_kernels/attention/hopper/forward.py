@@ -93,6 +93,8 @@ def _forward(
         [4, 1],  # warps, and registers a thread, of all but the first role
         [240, 24],
     )
+    for i in gl.static_range(len(channels)):
+        channels[i].close()
 
 
 @gluon.jit
