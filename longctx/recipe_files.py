@@ -59,7 +59,7 @@ def _find(name: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Values stay text until their key's type is known: YAML alone takes 2e-5 for text, and a folder `off` for false."""
+    """Values stay text until their key's type is known: YAML alone takes 2e-5 for text, and `off` for false."""
     try:
         document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -80,7 +80,7 @@ class Encoder:
         self._within_vocabulary(ids[real], record, "input_ids")
         if labels is not None:
             self._within_vocabulary(labels[real][labels[real] != IGNORE], record, "labels")
-        starts = [] if positions is None else np.flatnonzero(positions[real] == 0)[1:]
+        starts = real[:0] if positions is None else np.flatnonzero(positions[real] == 0)[1:]
         for rows in np.split(real, starts):
             if positions is not None and (positions[rows] != np.arange(len(rows))).any():
                 raise UserError(f"{record.origin}: position_ids must count 0, 1, 2, ... within each document")

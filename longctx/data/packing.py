@@ -15,7 +15,8 @@ def pack(lengths: np.ndarray, max_length: int) -> list[list[int]]:
         length = int(lengths[document])
         place = bisect.bisect_left(rooms, length)
         if place == len(rooms):
-            room, row = max_length, []
+            room = max_length
+            row: list[int] = []
             rows.append(row)
         else:
             room = rooms[place]

@@ -22,7 +22,7 @@ class Record(NamedTuple):
 
 def find_files(sources: list[str]) -> list[Path]:
     """Each source is a file, a folder, a pattern, or `stdlib:` and a pattern in Python's standard library."""
-    files = []
+    files: list[Path] = []
     for source in sources:
         path = Path(source).expanduser()
         if source.startswith(STDLIB):

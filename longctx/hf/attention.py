@@ -82,7 +82,8 @@ def attend(
 
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
-    call = AttentionCall.checked(*layout.flatten(query, key, value), layout.spans, scaling, softcap)
+    q, k, v = layout.flatten(query, key, value)
+    call = AttentionCall.checked(q, k, v, layout.spans, scaling, softcap)
     out, _ = add_sinks(*run_once(call), s_aux)
     return layout.unflatten(out), None
 

@@ -25,37 +25,61 @@ class Checkpointer:
 
     def __init__(self, offloaded_layers: int) -> None:
         self._to_offload = offloaded_layers
-        self._previous: weakref.ref[_Kept] | None = None
+        self._previous: weakref.ref[_LayerRun] | None = None
 
     def __call__(self, layer: Forward, hidden: Tensor, *others: Any) -> Any:
-        kept = _Kept(self._to_offload > 0, self._previous)
-        self._to_offload, self._previous = self._to_offload - 1, weakref.ref(kept)
-        parking = torch.autograd.graph.saved_tensors_hooks(kept.keep, _fetch)
-        with parking if kept.offload else contextlib.nullcontext():
-            output = checkpoint(
-                lambda hidden: layer(hidden, *others),
-                hidden,
-                use_reentrant=False,
-                context_fn=lambda: (_Pass(kept, replaying=False), _Pass(kept, replaying=True)),
-            )
-        for parked in kept.parked:
+        run = _LayerRun(lambda hidden: layer(hidden, *others), self._to_offload > 0, self._previous)
+        self._to_offload, self._previous = self._to_offload - 1, weakref.ref(run)
+        parking = torch.autograd.graph.saved_tensors_hooks(run.keep, _fetch)
+        with parking if run.offload else contextlib.nullcontext():
+            output = checkpoint(run, hidden, use_reentrant=False)
+        if isinstance(output, BaseException):
+            raise output
+        for parked in run.parked:
             parked.leave_device()
         return output
 
 
 def run_once(call: AttentionCall) -> tuple[Tensor, Tensor]:
     """Run the call, unless a checkpointed layer is recomputing and already has its results."""
-    current = _current_pass.get()
+    current = _current_run.get()
     return call.run() if current is None else current.attend(call)
 
 
-class _Kept:
-    """What one layer holds until its backward. It lives as long as the layer's part of the graph."""
+class _LayerRun:
+    """One layer's forward, and what it keeps. It lives as long as the layer's part of the graph."""
 
-    def __init__(self, offload: bool, previous: weakref.ref[_Kept] | None) -> None:
-        self.offload, self.previous = offload, previous
-        self.results: list[list[Tensor | Parked]] = []
+    def __init__(self, layer: Forward, offload: bool, previous: weakref.ref[_LayerRun] | None) -> None:
+        self._layer, self.offload, self._previous = layer, offload, previous
         self.parked: list[Parked] = []
+        self._results: list[list[Tensor | Parked]] = []
+        self._replays: Iterator[list[Tensor | Parked]] | None = None
+        self._has_run = False
+
+    def __call__(self, hidden: Tensor) -> Any:
+        """The first call is the forward. Each later one recomputes it, for a backward."""
+        recomputing, self._has_run = self._has_run, True
+        if recomputing:
+            self._replays = iter(self._results)
+            if self._previous and (next_in_backward := self._previous()):
+                for parked in next_in_backward.parked:
+                    parked.prefetch()
+        token = _current_run.set(self)
+        try:
+            return self._layer(hidden)
+        except BaseException as error:
+            if recomputing:
+                raise
+            return error  # raised through `checkpoint`, torch 2.11 would leave its autograd hooks installed
+        finally:
+            _current_run.reset(token)
+
+    def attend(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
+        if self._replays is not None:
+            return call.replay(*map(_fetch, next(self._replays)))
+        results = call.run()
+        self._results.append([self.keep(result) for result in results])
+        return results
 
     def keep(self, tensor: Tensor) -> Tensor | Parked:
         if not self.offload or tensor.numel() == 0:
@@ -64,31 +88,7 @@ class _Kept:
         return self.parked[-1]
 
 
-class _Pass:
-    """The context of a layer's forward or of its recomputation, which `retain_graph` may enter again."""
-
-    def __init__(self, kept: _Kept, replaying: bool) -> None:
-        self._kept, self._replaying = kept, replaying
-
-    def __enter__(self) -> None:
-        self._token = _current_pass.set(self)
-        self._results: Iterator[list[Tensor | Parked]] = iter(self._kept.results)
-        if self._replaying and self._kept.previous and (next_in_backward := self._kept.previous()):
-            for parked in next_in_backward.parked:
-                parked.prefetch()
-
-    def __exit__(self, *_: object) -> None:
-        _current_pass.reset(self._token)
-
-    def attend(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
-        if self._replaying:
-            return call.replay(*map(_fetch, next(self._results)))
-        results = call.run()
-        self._kept.results.append([self._kept.keep(result) for result in results])
-        return results
-
-
-_current_pass: ContextVar[_Pass | None] = ContextVar("longctx_checkpoint_pass", default=None)
+_current_run: ContextVar[_LayerRun | None] = ContextVar("longctx_layer_run", default=None)
 
 
 def _fetch(kept: Tensor | Parked) -> Tensor:

@@ -34,7 +34,7 @@ def _as_norm(module: Any) -> Forward | None:
     if list(module._parameters) != ["weight"] or module._modules or not isinstance(eps, float):
         return None
     # ZeRO-3 empties the parameter itself.
-    shape = () if module.weight is None else getattr(module.weight, "ds_shape", module.weight.shape)
+    shape: Any = () if module.weight is None else getattr(module.weight, "ds_shape", module.weight.shape)
     if len(shape) != 1 or shape[0] > 2**15 or not _takes_one_tensor(module):
         return None
     probe = _probe(module, _parameters={"weight": torch.randn(shape)})
@@ -103,7 +103,8 @@ def _rope_fused(forward: Any) -> Forward | None:
         if (fused := _rope_fused(inner)) is None:
             return None
         closure = tuple(CellType(fused) if cell == CellType(inner) else cell for cell in closure)
-    elif _ROPE_FUNCTION in forward.__code__.co_names and _rotates_halves(stock := names.get(_ROPE_FUNCTION), 16):
+    elif _ROPE_FUNCTION in forward.__code__.co_names and _rotates_halves(names.get(_ROPE_FUNCTION), 16):
+        stock = names[_ROPE_FUNCTION]
         names = names | {_ROPE_FUNCTION: functools.partial(_fused_rope, stock, _rotates_halves(stock, 8))}
     else:
         return None

@@ -164,7 +164,7 @@ def _place_of(child: nn.Module, model: nn.Module) -> tuple[dict[str, Any], str]:
         for name, module in parent._modules.items():
             if module is child:
                 return parent._modules, name
-    _refuse("has no output embeddings")
+    raise AssertionError("get_output_embeddings() is not among the model's modules")
 
 
 @contextlib.contextmanager

@@ -22,22 +22,22 @@ class _Override:
     earlier: Forward | None  # a method that another library had already set on the instance
 
 
-def override(module: nn.Module, replacement: Forward, method: str = "forward") -> None:
+def override(module: Any, replacement: Forward, method: str = "forward") -> None:
     """From now on the method calls `replacement(module, the former method, ...)`."""
     overrides = vars(module).setdefault(_STATE, {})
     if method in overrides:
         overrides[method].replacement = replacement
     else:
         overrides[method] = _Override(replacement, vars(module).get(method))
-        setattr(module, method, MethodType(_dispatcher(type(module), method), module))
+        setattr(module, method, MethodType(_dispatcher(module.__class__, method), module))
 
 
-def restore(module: nn.Module) -> None:
+def restore(module: Any) -> None:
     overrides = vars(module).get(_STATE, {})
     for method, state in list(overrides.items()):
         state.replacement = None
         # If another library has wrapped our method since, it stays in their chain and only passes calls on.
-        if getattr(getattr(module, method), "__func__", None) is _dispatcher(type(module), method):
+        if getattr(getattr(module, method), "__func__", None) is _dispatcher(module.__class__, method):
             del overrides[method], vars(module)[method]
             if state.earlier is not None:
                 setattr(module, method, state.earlier)

@@ -66,6 +66,15 @@ def test_two_forwards_and_a_retained_graph(offloaded):
     assert_same_gradients(gradients(model, loss), each_alone(tiny_model(), documents)[2])
 
 
+def test_an_error_inside_a_layer_leaves_nothing_behind():
+    model, documents = longctx.patch(tiny_model(), offload_activations=True), random_documents(9)
+    with pytest.raises(NotImplementedError) as still_held:
+        model(documents[0][None], position_bias=1)
+    model.gradient_checkpointing_disable()
+    assert_same_gradients(gradients(model, loss_of(model, documents)), each_alone(tiny_model(), documents)[2])
+    assert "position_bias" in str(still_held.value)
+
+
 def test_dropout_draws_the_same_numbers_when_recomputed():
     documents, found = random_documents(17, 9), []
     for checkpointing in (True, False):

@@ -4,11 +4,9 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.language import core
 
-if hasattr(gluon, "aggregate"):
-    aggregate = gluon.aggregate
-else:
-    pass  # type: ignore[no-redef]
+aggregate = gluon.aggregate if hasattr(gluon, "aggregate") else core._aggregate
 
 if hasattr(tma, "async_load"):  # Triton 3.8 and later
     tma_load, tma_store, tma_add = tma.async_load, tma.async_store, tma.async_atomic_add
