@@ -80,4 +80,5 @@ def assert_exact(target, q, k, v, spans, *, sinks=None, through_lse=False, **opt
         # cancels almost exactly, and FlashAttention's only to one rounding.
         one_rounding = torch.finfo(q.dtype).eps * exact[finite].norm().item() + 1e-6 * exact.numel() ** 0.5
         floor = one_rounding if (spans.hi - spans.lo).max() <= 2 else 0
+        floor += 4 * one_rounding if name == "dsinks" else 0  # too few numbers for errors to average out
         assert error <= 2 * allowed + floor, f"{name}: error {error:.3g}, plain PyTorch's {allowed:.3g}"
