@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from longctx.hf.patch import patch, register, unpatch
+    from longctx.hf.sharding import SequenceParallel
 
-__all__ = ["patch", "register", "unpatch"]
+__all__ = ["SequenceParallel", "patch", "register", "unpatch"]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `longctx --help` does not wait for torch."""
     if name in __all__:
-        return getattr(importlib.import_module("longctx.hf.patch"), name)
+        return getattr(
+            importlib.import_module("longctx.hf.sharding" if name == "SequenceParallel" else "longctx.hf.patch"), name
+        )
     raise AttributeError(f"module 'longctx' has no attribute {name!r}")

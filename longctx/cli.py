@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise unknown_key(unknown[0][2:].split("=")[0])
         if unknown:
             raise UserError(f"unexpected argument {unknown[0]!r}")
+        arguments.argv = list(sys.argv[1:] if argv is None else argv)
         arguments.run(arguments)
     except (UserError, NotImplementedError, OSError) as error:
         print("longctx: error:", " ".join(str(error).split()), file=sys.stderr)
@@ -46,9 +47,17 @@ def _train(arguments: argparse.Namespace) -> None:
             print("There is no GPU, so this is the recipe quickstart-cpu.", file=sys.stderr)
             recipe = load_recipe("quickstart-cpu", flags)
 
-    from longctx.train.loop import train
+    launched = int(os.environ.get("WORLD_SIZE", 0))
+    if launched and recipe.num_processes not in (None, launched):
+        raise UserError(f"num_processes is {recipe.num_processes}, but the launcher started {launched}")
+    if not launched and (recipe.num_processes or 1) > 1:
+        from longctx.train.launch import launch
 
-    train(recipe)
+        launch(recipe, arguments.argv)
+    else:
+        from longctx.train.loop import train
+
+        train(recipe)
 
 
 def _list_recipes(_: argparse.Namespace) -> None:

@@ -34,7 +34,7 @@ class Recipe:
 
     max_steps: int | None = _key(None, "optimizer steps, through as many epochs as they take", least=1)
     num_train_epochs: float = _key(1.0, "passes over the data, unless max_steps is given", above=0)
-    per_device_train_batch_size: int = _key(1, "rows in one forward pass", least=1)
+    per_device_train_batch_size: int = _key(1, "rows in one forward pass of a sequence-parallel group", least=1)
     gradient_accumulation_steps: int = _key(1, "forward passes in one optimizer step", least=1)
     offload_activations: bool | None = _key(None, "keep activations in host memory; as needed unless given")
 
@@ -54,6 +54,14 @@ class Recipe:
     rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3"] | None = _key(None, "how to scale RoPE")
     rope_factor: float | None = _key(None, "times the unscaled context; what max_length needs unless given", least=1)
     rope_theta: float | None = _key(None, "a new base for RoPE's frequencies", above=1)
+
+    num_processes: int | None = _key(
+        None, "processes to start on this machine; under a launcher, those it must start", least=1
+    )
+    sequence_parallel_size: int = _key(1, "processes that share each row", least=1)
+    ring_size: int | None = _key(
+        None, "how much of sequence_parallel_size the ring takes; chosen unless given", least=1
+    )
 
     format_version: int = _key(FORMAT_VERSION, "the version of the recipe format", least=1)
 

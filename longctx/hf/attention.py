@@ -11,6 +11,7 @@ from longctx.hf.documents import text_positions
 from longctx.hf.layout import Layout
 from longctx.hf.masks import ARBITRARY_MASK, NOT_CAUSAL, CausalMask, MaskTensor
 from longctx.hf.rotary import length_dependent_from, rope_parameter_sets
+from longctx.hf.sharding import Shard
 from longctx.hf.support import refuse_packing, token_mixers_in_config
 from longctx_kernels.attention.api import AttentionCall, add_sinks
 from longctx_kernels.runtime import require
@@ -29,6 +30,7 @@ class ForwardPass:
 
     position_ids: Tensor
     rope_per_document: bool
+    shard: Shard | None
     attention_calls: int = 0
 
 
@@ -62,8 +64,14 @@ def attend(
         mask = CausalMask(None, 0, key.shape[2] - query.shape[2], sliding_window)
     else:
         raise NotImplementedError(ARBITRARY_MASK)
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
     if longctx_pass is not None:
         longctx_pass.attention_calls += 1
+        if shard := longctx_pass.shard:
+            q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))
+            out = shard.sequence.attend((q, k, v), shard.spans(mask.window), scaling, softcap, s_aux, run_once)
+            return out.unsqueeze(0), None
         position_ids = longctx_pass.position_ids
     if position_ids is None:
         raise NotImplementedError(
@@ -80,8 +88,6 @@ def attend(
         mask.layouts[use] = layout, position_ids, cu_seq_lens_q
     layout = mask.layouts[use][0]
 
-    if torch.is_autocast_enabled(query.device.type):
-        query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
     q, k, v = layout.flatten(query, key, value)
     call = AttentionCall.checked(q, k, v, layout.spans, scaling, softcap)
     out, _ = add_sinks(*run_once(call), s_aux)

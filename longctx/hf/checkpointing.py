@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx.hf.offload import Parked
 from longctx.hf.overrides import Forward
-from longctx_kernels.attention.api import AttentionCall
+from longctx.parallel.sequence import Call
 
 
 class Checkpointer:
@@ -40,7 +40,7 @@ class Checkpointer:
         return output
 
 
-def run_once(call: AttentionCall) -> tuple[Tensor, Tensor]:
+def run_once(call: Call) -> tuple[Tensor, Tensor]:
     """Run the call, unless a checkpointed layer is recomputing and already has its results."""
     current = _current_run.get()
     return call.run() if current is None else current.attend(call)
@@ -74,7 +74,7 @@ class _LayerRun:
         finally:
             _current_run.reset(token)
 
-    def attend(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
+    def attend(self, call: Call) -> tuple[Tensor, Tensor]:
         if self._replays is not None:
             return call.replay(*map(_fetch, next(self._replays)))
         results = call.run()

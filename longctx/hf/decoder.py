@@ -16,7 +16,7 @@ from longctx.hf.lora import fuse_lora
 from longctx.hf.masks import padding_of, real_tokens
 from longctx.hf.memory import layers_to_offload
 from longctx.hf.overrides import Forward, by_name
-from longctx.hf.rotary import RotaryForward
+from longctx.hf.rotary import RotaryForward, length_dependent_from
 from longctx.hf.support import refuse_packing
 from longctx_kernels.runtime import say_once
 
@@ -43,10 +43,14 @@ class DecoderForward:
         inputs = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
         if inputs is None:
             return stock(**arguments)  # which says what is missing
+        shard = arguments.pop("longctx_shard", None)
         cache, mask = given_cache(arguments), arguments.get("attention_mask")
         documents = Documents.find(
             real_tokens(mask, inputs), arguments.get("position_ids"), arguments.get("cu_seq_lens_q")
         )
+        if shard is not None:
+            self._check_shardable(decoder, cache, mask)
+            arguments["use_cache"] = False
         refuse_packing(self.token_mixers, documents)
         if arguments.get("position_ids") is None:
             arguments["position_ids"] = _default_positions(documents, padding_of(mask), cache)
@@ -57,8 +61,8 @@ class DecoderForward:
         checkpointed = [layer for layer in self.layers if training and layer.training and layer.gradient_checkpointing]
         if checkpointed:
             arguments["use_cache"] = False
-        this_pass = ForwardPass(arguments["position_ids"], rope_per_document=self.rotary is not None)
-        with self._checkpointing(decoder, checkpointed, documents.real.numel()), self._rope(documents):
+        this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard)
+        with self._checkpointing(decoder, checkpointed, documents.real.numel()), self._rope(documents, this_pass):
             output = stock(**arguments, longctx_pass=this_pass)
 
         if this_pass.attention_calls == 0:
@@ -67,7 +71,19 @@ class DecoderForward:
             )
         if this_pass.attention_calls < len(self.layers):
             refuse_packing("layers without attention", documents)
+            if shard is not None:
+                raise NotImplementedError("sequence parallelism cannot run a model that has layers without attention")
+        if shard is not None and getattr(output, "router_logits", None):  # the router's loss is over the whole batch
+            output.router_logits = tuple(map(shard.sequence.whole, output.router_logits))
         return output
+
+    def _check_shardable(self, decoder: Any, cache: Any, mask: Any) -> None:
+        if self.token_mixers:
+            raise NotImplementedError(f"sequence parallelism cannot run a model that has {self.token_mixers}")
+        if self.rotary is None and length_dependent_from(decoder.config) is not None:
+            raise NotImplementedError("sequence parallelism cannot run length-dependent RoPE that layers compute")
+        if cache is not None or padding_of(mask) is not None:
+            raise NotImplementedError("a sharded batch takes no KV cache, and its attention_mask goes into `shard`")
 
     @contextlib.contextmanager
     def _checkpointing(self, decoder: Any, checkpointed: list[Any], tokens: int) -> Iterator[None]:
@@ -93,15 +109,16 @@ class DecoderForward:
                 layer._gradient_checkpointing_func = checkpoint_alone
 
     @contextlib.contextmanager
-    def _rope(self, documents: Documents) -> Iterator[None]:
+    def _rope(self, documents: Documents, this_pass: ForwardPass) -> Iterator[None]:
         if self.rotary is None:
             yield
             return
-        self.rotary.documents = documents
+        shard = this_pass.shard
+        self.rotary.lengths = documents.lengths(this_pass.position_ids) if shard is None else shard.document_lengths
         try:
             yield
         finally:
-            self.rotary.documents = None
+            self.rotary.lengths = None
 
 
 def checkpoint_alone(layer: Forward, *args: Any) -> Any:

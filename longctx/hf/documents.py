@@ -46,22 +46,30 @@ class Documents(NamedTuple):
         return index - index.where(self.begins, 0).cummax(1).values
 
     def lengths(self, position_ids: Tensor) -> Tensor:
-        """For each token, its document's last position plus one."""
+        """For each token, its document's last position plus one; 0 for padding."""
         document = self.begins.cumsum(1)
-        ends = (position_ids + 1) * self.real
+        ends = (text_positions(position_ids).to(self.real.device) + 1) * self.real
         longest = ends.new_zeros(len(ends), ends.shape[1] + 1).scatter_reduce(1, document, ends, "amax")
-        return longest.gather(1, document)
+        return longest.gather(1, document) * self.real
 
-    def targets(self, labels: Tensor) -> Tensor:
-        """What each token predicts: the label of its document's next token."""
-        return self._of_next_token(labels.masked_fill(self.begins, IGNORE))
+    def targets_from(
+        self, labels: Tensor | None, shift_labels: Tensor | None, input_ids: Tensor | None
+    ) -> Tensor | None:
+        """What each token predicts, or None without either kind of label.
 
-    def checked_targets(self, shift_labels: Tensor, input_ids: Tensor | None) -> Tensor:
-        """The caller's own targets, less those on padding and those that are the next document's first token."""
+        From `labels`, that of its document's next token. `shift_labels` stand, but for the next document's first token.
+        """
+        given = labels if shift_labels is None else shift_labels
+        if given is None:
+            return None
+        if given.shape != self.real.shape:
+            raise ValueError(f"the labels are {list(given.shape)}, but the input is {list(self.real.shape)}")
+        given = given.to(self.real.device, torch.int64)
+        if shift_labels is None:
+            return self._of_next_token(given.masked_fill(self.begins, IGNORE))
         if input_ids is not None:
-            next_opening = self._of_next_token(input_ids.masked_fill(~self.begins, IGNORE))
-            shift_labels = shift_labels.masked_fill(shift_labels == next_opening, IGNORE)
-        return shift_labels.masked_fill(~self.real, IGNORE)
+            given = given.masked_fill(given == self._of_next_token(input_ids.masked_fill(~self.begins, IGNORE)), IGNORE)
+        return given.masked_fill(~self.real, IGNORE)
 
     def _of_next_token(self, values: Tensor) -> Tensor:
         """`values` at each real token's next real token, and IGNORE where there is none."""

@@ -53,7 +53,10 @@ def rehearse(recipe: Recipe, config: Any) -> None:
         if recipe.lora_r is not None:
             _with_lora(model, recipe)
     patch(model)
-    if recipe.packing and (mixers := token_mixers_in_model(model.get_decoder())):
+    mixers = token_mixers_in_model(model.get_decoder())
+    if mixers and recipe.sequence_parallel_size > 1:
+        raise UserError(f"this model has {mixers}, so its rows cannot be shared; set sequence_parallel_size 1")
+    if mixers and recipe.packing:
         raise UserError(f"this model has {mixers}, which would carry one document into the next; set packing false")
     if dropout := getattr(config.get_text_config(), "attention_dropout", 0):
         raise UserError(f"longctx has no attention dropout; set attention_dropout ({dropout}) to 0 in config.json")

@@ -57,24 +57,27 @@ def causal_lm_forward(model: Any, stock: Forward, *args: Any, return_logits: boo
         output = refuse_images(model, stock, **arguments)
     if not loss.was_called:
         raise NotImplementedError(f"{type(model).__name__} does not use transformers' loss_function")
+    if shard := arguments.get("longctx_shard"):
+        output.loss = output.loss * shard.loss_weight
     if not return_logits:
         output = type(output)(**{name: value for name, value in output.items() if name != "logits"})
     return output if as_dict else output.to_tuple()
 
 
 def _targets(labels: Tensor | None, shift_labels: Tensor | None, arguments: dict[str, Any]) -> Tensor:
-    given = labels if shift_labels is None else shift_labels
-    assert given is not None
     input_ids = arguments.get("input_ids")
     inputs = arguments.get("inputs_embeds") if input_ids is None else input_ids
     if inputs is None:
         raise ValueError("labels were given without input_ids or inputs_embeds")
-    if given.shape != inputs.shape[:2]:
-        raise ValueError(f"the labels are {list(given.shape)}, but the input is {list(inputs.shape[:2])}")
-    given = given.to(inputs.device, torch.int64)
-    real = real_tokens(arguments.get("attention_mask"), given)
+    if "longctx_shard" in arguments:  # a shard's neighbouring tokens need not be neighbours in their document
+        if labels is not None or shift_labels is None:
+            raise ValueError("labels must be in the batch before it is sharded")
+        return shift_labels
+    real = real_tokens(arguments.get("attention_mask"), inputs)
     documents = Documents.find(real, arguments.get("position_ids"), arguments.get("cu_seq_lens_q"))
-    return documents.targets(given) if shift_labels is None else documents.checked_targets(given, input_ids)
+    targets = documents.targets_from(labels, shift_labels, input_ids)
+    assert targets is not None
+    return targets
 
 
 @dataclass

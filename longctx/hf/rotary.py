@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from longctx.hf.documents import Documents
 from longctx.hf.overrides import Forward
 from longctx_kernels.runtime import say_once
 
@@ -33,9 +32,9 @@ def is_rotary(module: nn.Module) -> bool:
 
 
 class RotaryForward:
-    """The forward of a model's rotary embeddings. The decoder sets `documents` for the length of its own."""
+    """The forward of a model's rotary embeddings. The decoder sets `lengths` while its own forward lasts."""
 
-    documents: Documents | None = None
+    lengths: Tensor | None = None  # of each token's document
     generating = False
 
     def generate(self, _model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -48,23 +47,28 @@ class RotaryForward:
 
     def __call__(self, rotary: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
         _undo_rounding(rotary)
-        if self.documents is None or self.generating or (limit := length_dependent_from(rotary.config)) is None:
+        if (
+            (lengths := self.lengths) is None
+            or self.generating
+            or (limit := length_dependent_from(rotary.config)) is None
+        ):
             return stock(*args, **kwargs)
         x, *rest = args
         position_ids = kwargs.pop("position_ids") if "position_ids" in kwargs else rest.pop(0)
         if position_ids.ndim != 2:
             raise NotImplementedError("longctx cannot choose length-dependent RoPE for multimodal position_ids")
 
-        def tables(selected: Tensor) -> tuple[Tensor, Tensor]:
-            return stock(x, position_ids * selected, *rest, **kwargs)
+        def tables(selected: Tensor, length: int) -> list[Tensor]:
+            # One more position tells RoPE the length, which a shard of the document does not show.
+            positions = functional.pad(position_ids * selected, (0, 1), value=length - 1)
+            return [table[:, :-1] for table in stock(x, positions, *rest, **kwargs)]
 
-        lengths = self.documents.lengths(position_ids) * self.documents.real
         # Shortest first: dynamic RoPE starts afresh at a short length, and from there only ever grows.
-        tables(torch.zeros_like(self.documents.real))
-        cos, sin = tables(self.documents.real & (lengths <= limit))
+        tables(lengths < 0, 1)
+        cos, sin = tables((lengths > 0) & (lengths <= limit), 1)
         for length in lengths[lengths > limit].unique().tolist():
             selected = lengths == length
-            own_cos, own_sin = tables(selected)
+            own_cos, own_sin = tables(selected, length)
             cos, sin = own_cos.where(selected[..., None], cos), own_sin.where(selected[..., None], sin)
         return cos, sin
 

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
+from accelerate.utils import send_to_device
 
 from longctx.config import Recipe, UserError, as_list
 from longctx.data.corpus import Corpus
@@ -16,6 +18,7 @@ from longctx.data.steps import Step, Steps
 from longctx.hf.export import export
 from longctx.hf.flops import ModelFlops
 from longctx.hf.loading import load_config, load_model, load_tokenizer, rehearse
+from longctx.hf.sharding import SequenceParallel
 from longctx.train.metrics import Meter
 from longctx.train.optimizer import build_optimizer
 from longctx.train.output import RunFolder
@@ -33,9 +36,15 @@ def train(recipe: Recipe) -> None:
     recipe = dataclasses.replace(recipe, dtype=recipe.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     dtype = getattr(torch, str(recipe.dtype))
 
+    try:
+        parallel = SequenceParallel(recipe.sequence_parallel_size, config, ring_size=recipe.ring_size)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    shard = parallel.shard if recipe.sequence_parallel_size > 1 else None
+
     encoder = Encoder(tokenizer, config.get_text_config().vocab_size, recipe.max_length, recipe.overlong)
     with accelerator.main_process_first():
-        steps = Steps(Corpus(files, encoder), recipe, accelerator.process_index, accelerator.num_processes)
+        steps = Steps(Corpus(files, encoder), recipe, parallel.data_rank, parallel.data_size)
     accelerator.print(describe_data(steps, recipe.max_length))
 
     model = load_model(recipe, config, device)
@@ -46,7 +55,7 @@ def train(recipe: Recipe) -> None:
     with progress_display(len(steps), is_main) as show:
         meter.start()
         for number, step in enumerate(steps, 1):
-            loss = _accumulate_gradients(accelerator, wrapped, step, dtype)
+            loss = _accumulate_gradients(accelerator, wrapped, step, dtype, shard)
             grad_norm = accelerator.clip_grad_norm_(wrapped.parameters(), recipe.max_grad_norm or math.inf).item()
             if not math.isfinite(loss + grad_norm):
                 raise UserError(f"step {number} has loss {loss} and gradient norm {grad_norm}; lower learning_rate")
@@ -76,23 +85,27 @@ def _accelerator() -> Any:
     return accelerator
 
 
-def _accumulate_gradients(accelerator: Any, model: Any, step: Step, dtype: torch.dtype) -> float:
+def _accumulate_gradients(
+    accelerator: Any, model: Any, step: Step, dtype: torch.dtype, shard: Callable[[list[Any]], list[Any]] | None
+) -> float:
     """Leave the gradient of the mean loss over all the step's targets, on all ranks, and return that loss."""
     device = accelerator.device
+    batches = [send_to_device(batch.inputs, device, non_blocking=True) for batch in step.micro_batches]
+    # DDP averages over ranks. A shard's loss already carries its weight.
+    weights = [1 if shard else batch.targets / step.targets * accelerator.num_processes for batch in step.micro_batches]
+    batches = shard(batches) if shard else batches
     total = torch.zeros((), device=device)
-    for batch in step.micro_batches:
-        inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.inputs.items()}
-        with contextlib.nullcontext() if batch is step.micro_batches[-1] else accelerator.no_sync(model):
+    for inputs, weight in zip(batches, weights, strict=True):
+        with contextlib.nullcontext() if inputs is batches[-1] else accelerator.no_sync(model):
             try:
                 # Autocast's cache would hold a 16-bit copy of every weight at once.
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-                    share = model(**inputs).loss * (batch.targets / step.targets)
-                # DDP averages over ranks, and accelerate divides by the launcher's accumulation.
-                accelerator.backward(share * accelerator.num_processes * accelerator.gradient_accumulation_steps)
+                    loss = model(**inputs).loss * weight
+                accelerator.backward(loss * accelerator.gradient_accumulation_steps)  # it divides by the launcher's
             except torch.OutOfMemoryError:
                 raise UserError(
-                    f"the GPU ran out of memory on {batch.inputs['input_ids'].numel()} tokens; "
-                    "set offload_activations true or lora_r, or lower max_length or per_device_train_batch_size"
+                    f"the GPU ran out of memory on {inputs['input_ids'].numel()} tokens; set offload_activations "
+                    "true, lora_r or sequence_parallel_size, or lower max_length or per_device_train_batch_size"
                 ) from None
-        total += share.detach()
-    return accelerator.reduce(total, "sum").item()
+        total += loss.detach()
+    return accelerator.reduce(total, "sum").item() / accelerator.num_processes

@@ -43,6 +43,7 @@ def error(tmp_path, monkeypatch, capsys):
         ({"output_dir": "rows.jsonl/run"}, "not a folder"),
         ({"max_length": 1024}, "set rope_type yarn and rope_factor 4,"),
         ({"max_length": 1024, "rope_type": "yarn", "rope_factor": 2}, "raise rope_factor"),
+        ({"sequence_parallel_size": 2}, "must divide the number of processes, which is 1"),
         ({"rope_factor": 2}, "needs a rope_type"),
         ({"max_length": 25}, "rows.jsonl, line 2: 30 tokens"),
         ({"lora_r": 2, "lora_target_modules": "q_proj,kproj"}, "no module named 'kproj'"),
@@ -50,6 +51,11 @@ def error(tmp_path, monkeypatch, capsys):
 )
 def test_bad_settings(error, keys, message):
     assert message in error(**keys)
+
+
+def test_a_number_of_processes_that_contradicts_the_launcher(error, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert "the launcher started 4" in error(num_processes=2)
 
 
 def test_an_earlier_run_is_not_overwritten(error, tmp_path):

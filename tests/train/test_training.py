@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -63,12 +62,19 @@ def test_other_families_with_no_tokenizer(tmp_path, base, rows, family):
     assert_took_the_large_batchs_step(tmp_path / "run", rows, family)
 
 
-def test_three_processes_equal_one_though_the_rows_do_not_divide(tmp_path, base, rows):
-    keys = flags(**base, **ONE_SGD_STEP, max_length=64, gradient_accumulation_steps=2, output_dir=tmp_path / "run")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3", "-m", "longctx"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([*launch, "train", *keys], env=environment, check=True)
-    assert_took_the_large_batchs_step(tmp_path / "run", rows)
+@pytest.fixture
+def on_cpus(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+@pytest.mark.parametrize(("processes", "sharing"), [(2, 1), (4, 2)])
+def test_five_rows_on_two_data_parallel_ranks_equal_one_process(tmp_path, base, rows, on_cpus, processes, sharing):
+    base["dataset"] = write_rows(tmp_path / "five.jsonl", rows[:5])
+    ranks = {"num_processes": processes, "sequence_parallel_size": sharing}
+    train(tmp_path / "run", **base, **ONE_SGD_STEP, **ranks, packing=False, gradient_accumulation_steps=3)
+    assert_took_the_large_batchs_step(tmp_path / "run", rows[:5])
 
 
 def test_epochs_see_every_row_once_and_max_steps_goes_on(tmp_path, base, rows):

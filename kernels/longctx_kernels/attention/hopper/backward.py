@@ -39,19 +39,36 @@ DQ_ROWS = gl.constexpr(32)  # a warpgroup's 64 x 64 part of dQ, as rows of the [
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, d_out = (addressable(t) for t in (*problem[:3], d_out))
-    (tokens, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
-    sums = prepare(out, lse, d_out, d_lse)
-    key_tiles = triton.cdiv(keys, KEYS.value)
-    q_lo, q_hi = queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value)
-    dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
-    _backward[key_tiles, kv_heads](
-        describe(q, QUERIES.value), describe(k, KEYS.value), describe(v, KEYS.value), describe(d_out, QUERIES.value),
-        _describe_sum(sums.lse, [QUERIES.value]), _describe_sum(sums.delta, [QUERIES.value]),
-        _describe_sum(sums.dq, [DQ_ROWS.value, dim]), dk, dv, q_lo, q_hi, problem.scale * LOG2_E.value,
-        triton.cdiv(tokens, QUERIES.value), keys, heads // kv_heads, **LAUNCH_OPTIONS,
-    )  # fmt: skip
-    return finish(sums, q, problem.scale), dk, dv
+    gradients = Backward(out, lse, d_out, d_lse)
+    dk, dv = gradients.add(problem)
+    return gradients.query_gradient(problem.q, problem.scale), dk, dv
+
+
+class Backward:
+    """The backward of one set of queries, whose keys may come in several parts."""
+
+    def __init__(self, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> None:
+        self._d_out = addressable(d_out)
+        self._sums = prepare(out, lse, self._d_out, d_lse)
+
+    def add(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        """Add these keys' share to dQ, and return their dK and dV."""
+        q, k, v = (addressable(t) for t in problem[:3])
+        (tokens, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
+        sums, key_tiles = self._sums, triton.cdiv(keys, KEYS.value)
+        q_lo, q_hi = queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value)
+        dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
+        _backward[key_tiles, kv_heads](
+            describe(q, QUERIES.value), describe(k, KEYS.value), describe(v, KEYS.value),
+            describe(self._d_out, QUERIES.value), _describe_sum(sums.lse, [QUERIES.value]),
+            _describe_sum(sums.delta, [QUERIES.value]), _describe_sum(sums.dq, [DQ_ROWS.value, dim]),
+            dk, dv, q_lo, q_hi, problem.scale * LOG2_E.value, triton.cdiv(tokens, QUERIES.value), keys,
+            heads // kv_heads, **LAUNCH_OPTIONS,
+        )  # fmt: skip
+        return dk, dv
+
+    def query_gradient(self, q: Tensor, scale: float) -> Tensor:
+        return finish(self._sums, q, scale)
 
 
 def _describe_sum(tensor: Tensor, tile: list[int]) -> TensorDescriptor:

@@ -1,0 +1,68 @@
+"""Attention of the same queries over keys that come in parts, as they do around a ring. Sums are in float32."""
+
+import torch
+from torch import Tensor
+
+from longctx_kernels.attention.api import AttentionCall
+from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.dispatch import choose_backend
+from longctx_kernels.attention.ops import attention_backward
+from longctx_kernels.runtime import fuses, launching_on
+
+
+class ForwardParts:
+    """The running `out` and `lse` over the parts so far."""
+
+    def __init__(self, q: Tensor, value_dim: int) -> None:
+        tokens, heads, _ = q.shape
+        exact = torch.promote_types(q.dtype, torch.float32)
+        self._out = q.new_zeros(tokens, heads, value_dim, dtype=exact)
+        self._lse = q.new_full((heads, tokens), -torch.inf, dtype=exact)
+        self._dtype = q.dtype
+
+    def add(self, call: AttentionCall) -> None:
+        out, lse = call.run()
+        # A row that this part does not reach gets no share, also while it has seen nothing at all.
+        share = torch.sigmoid(lse - self._lse.clamp(min=torch.finfo(lse.dtype).min))
+        self._lse = torch.logaddexp(self._lse, lse)
+        if fuses(out):
+            from longctx_kernels.attention.triton.blend import blend
+
+            with launching_on(out.device):
+                blend(self._out, out, share)
+        else:
+            self._out.lerp_(out.to(self._out.dtype), share.T[:, :, None])
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        return self._out.to(self._dtype), self._lse
+
+
+class BackwardParts:
+    """Given the whole `out` and `lse`, each part's gradients are exact by themselves, and dQ is their sum."""
+
+    def __init__(self, whole: AttentionCall, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> None:
+        self._whole = whole
+        self._results = out, lse, d_out, None if d_lse is None else d_lse.contiguous()
+        self._hopper = None
+        if choose_backend(Problem(*whole[:7]), whole.deterministic, whole.backend) == "hopper":
+            from longctx_kernels.attention.hopper.backward import Backward
+
+            with launching_on(out.device):  # its own sum of dQ spares each part three passes over memory
+                self._hopper = Backward(*self._results)
+        else:
+            self._dq = whole.q.new_zeros(whole.q.shape, dtype=lse.dtype)
+
+    def add(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
+        """The gradients of this part's keys and values."""
+        if self._hopper is not None:
+            with launching_on(call.q.device):
+                return self._hopper.add(Problem(*call[:7]))
+        dq, dk, dv = attention_backward(*call[:5], *self._results, *call[5:])
+        self._dq += dq
+        return dk, dv
+
+    def query_gradient(self) -> Tensor:
+        if self._hopper is None:
+            return self._dq.to(self._whole.q.dtype)
+        with launching_on(self._whole.q.device):
+            return self._hopper.query_gradient(self._whole.q, self._whole.scale)

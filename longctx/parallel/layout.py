@@ -1,0 +1,36 @@
+"""Which tokens each rank holds, and what its queries see of each other rank's keys."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from longctx_kernels import Spans
+
+BLOCK = 256
+
+
+def deal(tokens: int, ring_size: int, ulysses_size: int, device: torch.device) -> Tensor:
+    """[ring_size, share]: each ring rank's token numbers, ascending. Numbers from `tokens` on are padding.
+
+    Small blocks are dealt back and forth (0 1 2 2 1 0 0 1 ...), which gives every rank an equal part of any
+    causal document. A share divides by `ulysses_size`.
+    """
+    rounds = max(math.ceil(tokens / (2 * ring_size * BLOCK)), 1)
+    block = max(math.ceil(tokens / (2 * ring_size * rounds * ulysses_size)), 1) * ulysses_size
+    there, back = (
+        torch.arange(rounds * 2 * ring_size * block, device=device).view(rounds, 2, ring_size, block).unbind(1)
+    )
+    return torch.stack([there, back.flip(1)], 1).permute(2, 0, 1, 3).reshape(ring_size, -1).contiguous()
+
+
+def ring_spans(spans: Spans, dealt: Tensor, rank: int) -> list[Spans | None]:
+    """`rank`'s queries against each rank's keys, or None where they see no key. Waits for the device once."""
+    queries = dealt[rank]
+    inside = queries.clamp(max=len(spans.lo) - 1)
+    lo, hi = (
+        torch.searchsorted(dealt, bound[inside].where(queries == inside, spans.keys).long().repeat(len(dealt), 1))
+        for bound in (spans.lo, spans.hi)
+    )
+    reached = (hi > lo).any(1).tolist()
+    return [Spans(lo[i], hi[i], dealt.shape[1]) if sees else None for i, sees in enumerate(reached)]

@@ -1,0 +1,101 @@
+"""Ring attention: queries stay, while keys and values, and in the backward their gradients, go around."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from longctx.parallel.groups import Group
+from longctx_kernels import Spans
+from longctx_kernels.attention.api import AttentionCall
+from longctx_kernels.attention.parts import BackwardParts, ForwardParts
+
+
+class RingCall(NamedTuple):
+    """Runs and replays as an AttentionCall does. `own` holds this rank's tensors and the options."""
+
+    own: AttentionCall
+    spans: list[Spans | None]  # against each rank's keys
+    ring: Group
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        return _RingAttention.apply(self, None, *self.own[:3])
+
+    def replay(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        return _RingAttention.apply(self, (out, lse), *self.own[:3])
+
+    def steps(self) -> Iterator[AttentionCall | None]:
+        """The call against each rank's keys in turn, this rank's first. The next keys arrive while the caller works."""
+        dims = self.own.k.shape[2], self.own.v.shape[2]
+        visiting = torch.cat(self.own[1:3], 2)
+        for step in range(self.ring.size):
+            transfer = PassOn(visiting, self.ring, tag=0) if step + 1 < self.ring.size else None
+            spans = self.spans[(self.ring.rank - step) % self.ring.size]
+            k, v = visiting.split(dims, 2)
+            yield None if spans is None else self.own._replace(k=k, v=v, lo=spans.lo, hi=spans.hi)
+            if transfer is not None:
+                visiting = transfer.wait()
+
+
+class PassOn:
+    """Starts sending a tensor to the next rank, and receiving its like from the one before."""
+
+    def __init__(self, tensor: Tensor, ring: Group, tag: int) -> None:
+        self._device = tensor.device
+        # gloo sends only from the host.
+        self._sent = tensor.cpu() if dist.get_backend(ring.handle) == "gloo" else tensor
+        self._received = torch.empty_like(self._sent)
+        after, before = (ring.rank + 1) % ring.size, (ring.rank - 1) % ring.size
+        self._requests = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.isend, self._sent, group=ring.handle, tag=tag, group_peer=after),
+                dist.P2POp(dist.irecv, self._received, group=ring.handle, tag=tag, group_peer=before),
+            ]
+        )
+
+    def wait(self) -> Tensor:
+        for request in self._requests:
+            request.wait()
+        return self._received.to(self._device)
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: RingCall, known: tuple[Tensor, Tensor] | None, *qkv: Tensor) -> tuple[Tensor, Tensor]:
+        if known is None:
+            parts = ForwardParts(call.own.q, call.own.v.shape[2])
+            for step in filter(None, call.steps()):
+                parts.add(step)
+            known = parts.result()
+        out, lse = (result.detach() for result in known)
+        # Tensors go through save_for_backward alone, so that checkpointing can drop them.
+        ctx.save_for_backward(*qkv, out, lse)
+        ctx.options, ctx.spans, ctx.ring = call.own[3:], call.spans, call.ring
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        call = RingCall(AttentionCall(q, k, v, *ctx.options), ctx.spans, ctx.ring)
+        parts = BackwardParts(call.own, out, lse, d_out, d_lse)
+        dims = k.shape[2], v.shape[2]
+        # The float32 sums follow their keys a step behind, and one more hop brings them home.
+        transfer = None
+        for step in call.steps():
+            gradients = None if step is None else parts.add(step)
+            sums = lse.new_zeros(*k.shape[:2], sum(dims)) if transfer is None else transfer.wait()
+            if gradients is not None:
+                for total, gradient in zip(sums.split(dims, 2), gradients, strict=True):
+                    total += gradient
+            transfer = PassOn(sums, call.ring, tag=1)
+        dq = parts.query_gradient()
+        assert transfer is not None
+        dk, dv = transfer.wait().split(dims, 2)
+        return None, None, dq, dk.to(k.dtype), dv.to(v.dtype)

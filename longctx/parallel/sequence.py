@@ -1,0 +1,78 @@
+"""One sequence, spread over a sequence-parallel group: attention across it, and gathering from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from longctx.parallel.groups import Groups
+from longctx.parallel.layout import deal, ring_spans
+from longctx.parallel.ring import RingCall
+from longctx.parallel.ulysses import split_heads, split_tokens
+from longctx_kernels import Spans
+from longctx_kernels.attention.api import AttentionCall, add_sinks
+
+Call = AttentionCall | RingCall
+
+
+class SpreadSequence:
+    """Blocks are dealt among the ring's ranks, and each share is cut contiguously among its Ulysses ranks."""
+
+    def __init__(self, tokens: int, groups: Groups, device: torch.device) -> None:
+        self.tokens, self.groups = tokens, groups
+        self._dealt = deal(tokens, groups.ring.size, groups.ulysses.size, device)
+        self._held = self._dealt.view(groups.sequence.size, -1)[groups.sequence.rank]
+
+    def own_part(self, whole: Tensor, padding: float = 0) -> Tensor:
+        """This rank's rows of a tensor of [tokens, ...]. All ranks get equally many, padded if need be."""
+        surplus = whole.new_full((self._dealt.numel() - self.tokens, *whole.shape[1:]), padding)
+        return torch.cat([whole, surplus])[self._held]
+
+    def whole(self, own_part: Tensor) -> Tensor:
+        """The inverse of `own_part`, on every rank. All ranks must use the result in the same way."""
+        return _Gather.apply(own_part, self.groups)[self._dealt.flatten().argsort()[: self.tokens]]
+
+    def local_spans(self, spans: Spans) -> list[Spans | None]:
+        """The whole sequence's spans, as `attend` takes them."""
+        return ring_spans(spans, self._dealt, self.groups.ring.rank)
+
+    def attend(
+        self,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        spans: list[Spans | None],
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        run: Callable[[Call], tuple[Tensor, Tensor]] = lambda call: call.run(),
+    ) -> Tensor:
+        """This rank's part of the whole sequence's attention, from its parts of q, k and v."""
+        _, _, ring, ulysses = self.groups
+        if qkv[1].shape[1] % ulysses.size:
+            raise ValueError(f"{qkv[1].shape[1]} KV heads do not divide among {ulysses.size} Ulysses ranks")
+        q, k, v = (split_heads(x, ulysses) for x in qkv)
+        own_spans = spans[ring.rank]
+        if own_spans is None:  # this rank holds only padding
+            nothing = torch.zeros(len(q), dtype=torch.int32, device=q.device)
+            own_spans = Spans(nothing, nothing, len(k))
+        own = AttentionCall.checked(q, k, v, own_spans, scale, softcap)
+        out, lse = run(own if ring.size == 1 else RingCall(own, spans, ring))
+        out, _ = add_sinks(out, lse, None if sinks is None else sinks.chunk(ulysses.size)[ulysses.rank])
+        return split_tokens(out, ulysses)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, groups: Groups) -> Tensor:
+        ctx.group = group = groups.sequence
+        if group.size == 1:
+            return x.clone()
+        gathered = x.new_empty(group.size * len(x), *x.shape[1:])
+        dist.all_gather(list(gathered.chunk(group.size)), x.contiguous(), group=group.handle)
+        return gathered
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # Every rank has this same gradient, so their sum needs no message.
+        return gradient.chunk(ctx.group.size)[ctx.group.rank] * ctx.group.size, None
