@@ -84,7 +84,13 @@ def _parser() -> argparse.ArgumentParser:
         kinds = (key.type, *typing.get_args(key.type))
         default = "" if key.default in (None, "") else f"; default {str(key.default).lower()}"
         options: dict[str, typing.Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "VALUE"}
-        options |= {"nargs": "?", "const": True} if bool in kinds else {"nargs": "+"} if list[str] in kinds else {}
+        options |= (
+            {"nargs": "?", "const": True}
+            if bool in kinds
+            else {"nargs": "+", "action": "extend"}
+            if list[str] in kinds
+            else {}
+        )
         train.add_argument(f"--{name}", help=f"{key.metadata['help']} ({describe_type(key.type)}{default})", **options)
         if "_" in name:
             train.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)

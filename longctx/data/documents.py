@@ -73,6 +73,9 @@ class Encoder:
     def _as_given(self, record: Record) -> Iterator[Document]:
         ids = _integers(record, "input_ids")
         assert ids is not None
+        for name in ("completion_mask", "assistant_masks", "seq_lengths"):  # TRL's; ignoring one would train wrongly
+            if record.fields.get(name) is not None:
+                raise UserError(f"{record.origin}: {name} is not supported; use labels and position_ids")
         labels, mask, positions = (_integers(record, name) for name in ("labels", "attention_mask", "position_ids"))
         if mask is not None and not np.isin(mask, (0, 1)).all():
             raise UserError(f"{record.origin}: attention_mask must hold only 0 and 1")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from longctx.config import UserError
 
 STDLIB = "stdlib:"
-_JSON_LINES = {".jsonl", ".ndjson"}
+_JSON_LINES = {".jl", ".jsonl", ".jsonlines", ".ndjson"}
 # Some of these would decode as text, and then be learned as one long document of markup.
 _NOT_READ = {".arrow", ".bz2", ".csv", ".gz", ".json", ".parquet", ".tsv", ".xz", ".zip", ".zst"}
 
@@ -22,7 +22,7 @@ class Record(NamedTuple):
 
 def find_files(sources: list[str]) -> list[Path]:
     """Each source is a file, a folder, a pattern, or `stdlib:` and a pattern in Python's standard library."""
-    files: list[Path] = []
+    files: dict[Path, Path] = {}  # by real path, so that none counts twice
     for source in sources:
         path = Path(source).expanduser()
         if source.startswith(STDLIB):
@@ -31,18 +31,18 @@ def find_files(sources: list[str]) -> list[Path]:
         found = [file for match in matches if source for file in _visible_files(match)]
         if not found:
             raise UserError(f"dataset {source!r} " + ("holds no files" if path.is_dir() else "does not exist"))
-        files += dict.fromkeys(found)
-    for file in files:
+        files |= {file.resolve(): file for file in found}
+    for file in files.values():
         if file.suffix.lower() in _NOT_READ:
             raise UserError(f"{file}: {file.suffix} files are not supported; use text files or JSON Lines (.jsonl)")
-    return files
+    return list(files.values())
 
 
 def read_records(file: Path) -> Iterator[Record]:
     """A text file is one record, and so is each line of JSON Lines."""
     try:
         with file.open(encoding="utf-8-sig") as lines:
-            if file.suffix.lower() not in _JSON_LINES:
+            if _JSON_LINES.isdisjoint(suffix.lower() for suffix in file.suffixes):
                 yield Record(str(file), {"text": _without_nul(lines.read(), file)})
                 return
             for number, line in enumerate(lines, 1):

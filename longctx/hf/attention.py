@@ -16,6 +16,8 @@ from longctx.hf.support import refuse_packing, token_mixers_in_config
 from longctx_kernels.attention.api import AttentionCall, add_sinks
 from longctx_kernels.runtime import require
 
+NAME = "longctx"
+
 # Models hand attention every keyword that they were called with. These have no bearing on it.
 _NOT_FOR_ATTENTION = {
     "cache_position", "labels", "logits_to_keep", "max_length_k", "max_length_q", "num_items_in_batch",

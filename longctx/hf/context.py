@@ -18,7 +18,11 @@ def extend_context(config: Any, recipe: Recipe) -> None:
     context = _context(config, chosen)
     if recipe.rope_type is None and recipe.rope_factor is None and recipe.rope_theta is None:
         if context is not None and recipe.max_length > context:
-            remedy = f"set rope_type yarn and rope_factor {recipe.max_length / context:.4g}, or " if chosen else ""
+            remedy = (
+                f"set rope_type yarn and rope_factor {recipe.max_length / context:.4g}, or rope_theta, or "
+                if chosen
+                else ""
+            )
             raise UserError(
                 f"max_length {recipe.max_length} is beyond the model's context of {context} tokens; "
                 f"{remedy}lower max_length"
@@ -38,7 +42,7 @@ def extend_context(config: Any, recipe: Recipe) -> None:
     if reach is not None and recipe.max_length > reach:
         raise UserError(
             f"max_length {recipe.max_length} is beyond the {reach} tokens that these RoPE settings reach; "
-            "raise rope_factor or lower max_length"
+            "raise rope_factor under a rope_type that scales, or lower max_length"
         )
     if all(parameters["rope_type"] != "dynamic" for parameters in chosen):  # dynamic RoPE scales from this length
         config.max_position_embeddings = reach

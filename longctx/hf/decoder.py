@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from longctx.hf.attention import ForwardPass
+from longctx.hf.attention import NAME, ForwardPass
 from longctx.hf.checkpointing import Checkpointer
 from longctx.hf.documents import Documents
 from longctx.hf.lora import fuse_lora
@@ -43,6 +43,8 @@ class DecoderForward:
         inputs = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
         if inputs is None:
             return stock(**arguments)  # which says what is missing
+        if (implementation := decoder.config._attn_implementation) != NAME:
+            raise ValueError(f"this model is patched, but its config now asks for {implementation}; patch it again")
         shard = arguments.pop("longctx_shard", None)
         cache, mask = given_cache(arguments), arguments.get("attention_mask")
         documents = Documents.find(
@@ -60,6 +62,8 @@ class DecoderForward:
             fuse_lora(decoder)  # adapters may have been added since `patch`
         checkpointed = [layer for layer in self.layers if training and layer.training and layer.gradient_checkpointing]
         if checkpointed:
+            if arguments.get("use_cache"):
+                say_once("a checkpointed forward returns no KV cache; to get one, use eval() or torch.no_grad()")
             arguments["use_cache"] = False
         this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard)
         with self._checkpointing(decoder, checkpointed, documents.real.numel()), self._rope(documents, this_pass):

@@ -90,8 +90,8 @@ def _columns(rows: Tensor) -> Tensor:
 
 def _sequence_numbers(real: Tensor, cu_seq_lens: Tensor) -> Tensor:
     cu = cu_seq_lens.flatten().long()
-    valid = (cu[0] == 0) & (cu.diff() >= 0).all() & (cu[-1] <= real.numel())
-    require(valid, f"cu_seq_lens_q must start at 0, never decrease, and end within the batch's {real.numel()} tokens")
+    valid = (cu[0] == 0) & (cu.diff() >= 0).all() & ((cu[-1] == real.numel()) | (cu[-1] == real.sum()))
+    require(valid, f"cu_seq_lens_q must start at 0, never decrease, and end at the batch's {real.numel()} tokens")
     flat = real.flatten()
     # Lengths that add up to the real tokens count only those, as flash_attn's do.
     offsets = torch.where(cu[-1] == flat.sum(), flat.cumsum(0) - 1, torch.arange(len(flat), device=flat.device))

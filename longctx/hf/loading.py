@@ -29,6 +29,8 @@ def load_config(recipe: Recipe) -> Any:
     with _blaming(f"model_name_or_path {source} is neither a model's folder nor a model that the Hub gives us"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
     extend_context(config.get_text_config(), recipe)
+    with _blaming(f"{config.model_type} does not take these RoPE settings; try rope_theta alone"):
+        config.get_text_config().validate()  # as saving will, when the run is over
     return config
 
 

@@ -44,6 +44,15 @@ def causal_lm_forward(model: Any, stock: Forward, *args: Any, return_logits: boo
     targets = _targets(labels, shift_labels, arguments)
     if items is None:
         items = (targets != IGNORE).sum().clamp(min=1)
+    elif (
+        labels is not None
+        and shift_labels is None
+        and (labels[:, 1:] != IGNORE).sum().item() > (targets != IGNORE).sum()
+    ):
+        say_once(
+            "labels on padding or at a document's start are no targets; if num_items_in_batch counts them, "
+            "as Trainer's does, the loss is too small by their share. Set those labels to -100"
+        )
     as_dict = model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
     arguments |= {"labels": targets, "return_dict": True, "use_cache": bool(arguments.get("use_cache"))}
     loss = _Loss(model.get_output_embeddings(), model.loss_function, targets, items)

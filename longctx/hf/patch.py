@@ -6,18 +6,17 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from longctx.hf.attention import attend
+from longctx.hf.attention import NAME, attend
 from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers
 from longctx.hf.fusion import fuse
 from longctx.hf.loss import causal_lm_forward, refuse_images
 from longctx.hf.masks import describe_mask
 from longctx.hf.overrides import override, restore
 from longctx.hf.rotary import RotaryForward, is_rotary, length_dependent_from
-from longctx.hf.support import token_mixers_in_model
+from longctx.hf.support import refuse_packed_prompt_learning, token_mixers_in_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
-NAME = "longctx"
 _BEFORE = "_longctx_before"
 
 
@@ -74,6 +73,8 @@ def patch(
         override(inner, rotary.generate, "generate")
     if inner.base_model is not decoder:
         override(inner.base_model, refuse_images)
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        override(model, refuse_packed_prompt_learning)
     if inner.get_output_embeddings() is not None:
         override(inner, causal_lm_forward)
     return model
@@ -82,7 +83,7 @@ def patch(
 def unpatch(model: Model) -> Model:
     """Undo `patch`, in place. A model that is not patched is left as it is."""
     inner = _transformers_model(model)
-    for module in inner.modules():
+    for module in model.modules():
         restore(module)
     for owner, attribute, value in vars(inner).pop(_BEFORE, ()):
         setattr(owner, attribute, value)

@@ -6,6 +6,8 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from longctx.hf.documents import Documents
+from longctx.hf.masks import real_tokens
+from longctx.hf.overrides import Forward
 
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 _RECURRENT = "recurrent layers"
@@ -32,3 +34,11 @@ def refuse_packing(token_mixers: str | None, documents: Documents) -> None:
             f"this model has {token_mixers}, which would carry one packed document into the next; "
             "give each document its own row (packing: false)"
         )
+
+
+def refuse_packed_prompt_learning(_model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+    """The forward of a PEFT model that puts virtual tokens before each row, and drops its position_ids."""
+    if (position_ids := kwargs.get("position_ids")) is not None:
+        real = real_tokens(kwargs.get("attention_mask"), position_ids)
+        refuse_packing("virtual tokens at the start of a row", Documents.find(real, position_ids, None))
+    return stock(*args, **kwargs)

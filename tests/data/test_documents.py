@@ -52,6 +52,7 @@ def test_special_tokens_are_not_doubled(load):
     [
         {"a.txt": "a\r\nb", "b.TXT": "\ufeffc"},
         {"a.jsonl": '{"text": "a\\nb"}\n{"text": "c"}'},
+        {"a.jsonl.txt": '{"text": "a\\nb"}\n{"text": "c"}'},
         {"A.JSONL": '\ufeff{"text": "a\\nb", "id": 1}\r\n\r\n{"id": [], "text": "c"}\r\n\r\n'},
     ],
 )
@@ -85,6 +86,7 @@ def test_overlong_rows(load, overlong, kept, dropped):
         ('{"messages": []}', r"has messages \(list\)"),
         ('{"text": null}', '"text" string'),
         ('{"text": "\\ud83d"}', "surrogate"),
+        ('{"input_ids": [1, 2], "completion_mask": [0, 1]}', "completion_mask"),
         ('{"input_ids": [1, 97]}', "holds 97"),
         ('{"input_ids": [1, 2.5]}', "whole numbers"),
         ('{"input_ids": [1, 2], "labels": [1]}', "1 labels for 2 input_ids"),

@@ -3,6 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import longctx
+from longctx_kernels.runtime import say_once
 from tests.hf.models import assert_same_gradients, each_alone, gradients, packed, padded, random_documents, tiny_model
 from tests.probes import largest_tensor
 
@@ -38,6 +39,15 @@ def test_num_items_in_batch_and_tuples(documents):
     batch, model = packed(documents), longctx.patch(tiny_model())
     (loss,) = model(**batch, labels=batch["input_ids"], num_items_in_batch=torch.tensor(64), return_dict=False)
     torch.testing.assert_close(loss, each_alone(tiny_model(), documents)[1] * 16 / 64)
+
+
+def test_a_count_that_may_include_dropped_labels_is_pointed_out(documents, caplog):
+    say_once.cache_clear()
+    batch, model = packed(documents), longctx.patch(tiny_model())
+    model(**batch, labels=batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100), num_items_in_batch=16)
+    assert "num_items_in_batch" not in caplog.text
+    model(**batch, labels=batch["input_ids"], num_items_in_batch=17)
+    assert "num_items_in_batch" in caplog.text
 
 
 def test_shift_labels_do_not_cross_into_the_next_document(documents):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 from transformers import masking_utils
 
 import longctx
@@ -51,6 +52,7 @@ def test_recurrent_layers_under_packing(build, family, tokens):
         ({"output_attentions": True}, "output_attentions"),
         ({"position_bias": torch.zeros(1)}, "position_bias"),
         ({"is_causal": False}, "bidirectional"),
+        ({"cu_seq_lens_q": torch.tensor([0, 4, 7])}, "cu_seq_lens_q"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 9])}, "cu_seq_lens_q"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 8]), "cu_seq_lens_k": torch.tensor([0, 3, 8])}, "cu_seq_lens_k"),
     ],
@@ -114,6 +116,19 @@ def test_a_loss_function_of_the_users_own(tokens):
         model(tokens, labels=tokens)
     output = model(tokens, labels=tokens, return_logits=True)
     assert output.loss == output.logits.sum()
+
+
+def test_prompt_tuning_under_packing():
+    model = get_peft_model(tiny_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    with pytest.raises(NotImplementedError, match="virtual tokens"):
+        longctx.patch(model)(**packed(random_documents(5, 6)))
+
+
+def test_another_attention_set_after_patching(tokens):
+    model = longctx.patch(tiny_model())
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="now asks for sdpa"):
+        model(tokens)
 
 
 def test_fp8_and_things_that_are_no_model():

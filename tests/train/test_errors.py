@@ -63,6 +63,15 @@ def test_an_earlier_run_is_not_overwritten(error, tmp_path):
     assert "--overwrite_output_dir" in error(output_dir="earlier")
 
 
+def test_rope_settings_that_the_model_could_not_be_saved_with(error, tmp_path):
+    assert "rope_theta alone" in error(model_name_or_path=save_model(tmp_path / "m", "phi3"), rope_type="yarn")
+
+
+def test_a_repeated_list_flag_adds_to_the_list(error, capsys):
+    assert main(["train", "--model_name_or_path", "model", "--dataset", "first.txt", "--dataset", "rows.jsonl"]) == 1
+    assert "first.txt" in capsys.readouterr().err
+
+
 def test_text_without_a_tokenizer(error, tmp_path):
     (tmp_path / "a.txt").write_text("some text")
     assert "no tokenizer" in error(model_name_or_path=save_model(tmp_path / "bare", tokenizer=False), dataset="a.txt")
