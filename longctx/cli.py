@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(arguments: argparse.Namespace) -> None:
+def _run_recipe(arguments: argparse.Namespace) -> None:
     # Long rows of varying length fragment the default allocator. Read when CUDA starts.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -54,6 +54,10 @@ def _train(arguments: argparse.Namespace) -> None:
         from longctx.train.launch import launch
 
         launch(recipe, arguments.argv)
+    elif arguments.command == "check":
+        from longctx.train.check import check
+
+        check(recipe)
     else:
         from longctx.train.loop import train
 
@@ -74,12 +78,19 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="longctx", description="Train Hugging Face language models on long documents.")
     parser.add_argument("--version", action="version", version=_version())
-    commands = parser.add_subparsers(metavar="{train,recipes}", required=True)
-    train = commands.add_parser(
-        "train", help="fine-tune a model", usage="longctx train [RECIPE] [--key value ...]", allow_abbrev=False
-    )
-    train.set_defaults(run=_train)
-    train.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file, or the name of a shipped recipe")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
+    commands = parser.add_subparsers(dest="command", metavar="{train,check,recipes}", required=True)
+    purposes = {"train": "fine-tune a model", "check": "show that a recipe's set-up gives the gradient of one process"}
+    for name, purpose in purposes.items():
+        usage = f"longctx {name} [RECIPE] [--key value ...]"
+        _add_recipe_arguments(commands.add_parser(name, help=purpose, usage=usage, allow_abbrev=False))
+    commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_list_recipes)
+    return parser
+
+
+def _add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_run_recipe)
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file, or the name of a shipped recipe")
     for name, key in KEYS.items():
         kinds = (key.type, *typing.get_args(key.type))
         default = "" if key.default in (None, "") else f"; default {str(key.default).lower()}"
@@ -91,11 +102,9 @@ def _parser() -> argparse.ArgumentParser:
             if list[str] in kinds
             else {}
         )
-        train.add_argument(f"--{name}", help=f"{key.metadata['help']} ({describe_type(key.type)}{default})", **options)
+        parser.add_argument(f"--{name}", help=f"{key.metadata['help']} ({describe_type(key.type)}{default})", **options)
         if "_" in name:
-            train.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
-    commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_list_recipes)
-    return parser
+            parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
 
 
 def _version() -> str:

@@ -63,12 +63,19 @@ class Recipe:
         None, "how much of sequence_parallel_size the ring takes; chosen unless given", least=1
     )
 
+    engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] | None = _key(
+        None, "ddp, or the launcher's, unless given"
+    )
+    deepspeed: str | None = _key(None, "a DeepSpeed configuration of your own, as a JSON file")
+    offload_optimizer: bool | None = _key(None, "keep the optimizer's state in host memory, and step there")
+    offload_parameters: bool | None = _key(None, "keep the weights in host memory while they are not in use")
+
     format_version: int = _key(FORMAT_VERSION, "the version of the recipe format", least=1)
 
     def __post_init__(self) -> None:
         for key in fields(self):
             _check_range(key.name, getattr(self, key.name), key.metadata)
-        for name in ("model_name_or_path", "dataset", "output_dir", "lora_target_modules"):
+        for name in ("model_name_or_path", "output_dir", "lora_target_modules"):
             if not getattr(self, name):
                 raise UserError(f"{name} is not set; give it in the recipe or as --{name}")
         if self.lora_r is None:

@@ -26,12 +26,13 @@ _FEATURES = Features(
 
 
 class Corpus:
-    def __init__(self, files: list[Path], encoder: Encoder) -> None:
+    def __init__(self, files: list[Path], encoder: Encoder, cache_dir: str | None = None) -> None:
         stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         try:
             table = Dataset.from_generator(
                 functools.partial(_rows, files, encoder),
                 _FEATURES,
+                cache_dir,
                 fingerprint=Hasher.hash([CACHE_VERSION, stamps, encoder]),
                 writer_batch_size=max(2**22 // encoder.max_length, 1),
             )

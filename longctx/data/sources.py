@@ -22,6 +22,8 @@ class Record(NamedTuple):
 
 def find_files(sources: list[str]) -> list[Path]:
     """Each source is a file, a folder, a pattern, or `stdlib:` and a pattern in Python's standard library."""
+    if not any(sources):
+        raise UserError("dataset is not set; give it in the recipe or as --dataset")
     files: dict[Path, Path] = {}  # by real path, so that none counts twice
     for source in sources:
         path = Path(source).expanduser()

@@ -27,7 +27,7 @@ class MicroBatch(NamedTuple):
 
 class Step(NamedTuple):
     micro_batches: list[MicroBatch]  # this rank's
-    lengths: np.ndarray  # of all ranks' documents
+    documents: list[Document]  # all ranks'
     targets: int  # on all ranks
     epoch: float  # once the step is done
 
@@ -66,8 +66,7 @@ class Steps:
             documents = [document for row in own[first : first + size] for document in row] or [_FILLER]
             micro_batches.append(MicroBatch(self._inputs(documents), sum(d.targets for d in documents)))
         everyones = [document for row in rows for document in row]
-        lengths = np.array([len(document.input_ids) for document in everyones])
-        return Step(micro_batches, lengths, sum(document.targets for document in everyones), epoch)
+        return Step(micro_batches, everyones, sum(document.targets for document in everyones), epoch)
 
     def _inputs(self, documents: list[Document]) -> dict[str, Tensor]:
         ids = [torch.tensor(document.input_ids, dtype=torch.int64) for document in documents]

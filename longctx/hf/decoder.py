@@ -66,7 +66,7 @@ class DecoderForward:
                 say_once("a checkpointed forward returns no KV cache; to get one, use eval() or torch.no_grad()")
             arguments["use_cache"] = False
         this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard)
-        with self._checkpointing(decoder, checkpointed, documents.real.numel()), self._rope(documents, this_pass):
+        with self._checkpointing(decoder, checkpointed, documents.real), self._rope(documents, this_pass):
             output = stock(**arguments, longctx_pass=this_pass)
 
         if this_pass.attention_calls == 0:
@@ -90,11 +90,11 @@ class DecoderForward:
             raise NotImplementedError("a sharded batch takes no KV cache, and its attention_mask goes into `shard`")
 
     @contextlib.contextmanager
-    def _checkpointing(self, decoder: Any, checkpointed: list[Any], tokens: int) -> Iterator[None]:
+    def _checkpointing(self, decoder: Any, checkpointed: list[Any], real: Tensor) -> Iterator[None]:
         """Installed for each pass: Trainer overwrites the checkpoint function, and generate() needs its cache."""
         offloaded = len(checkpointed) if self.offload else 0
         if self.offload is None and checkpointed:
-            offloaded = layers_to_offload(decoder, decoder.config, len(checkpointed), tokens)
+            offloaded = layers_to_offload(decoder, decoder.config, len(checkpointed), real.numel(), real.device)
             if offloaded:
                 say_once("activations do not all fit on the GPU; some wait in pinned host memory")
         checkpointer = Checkpointer(offloaded)

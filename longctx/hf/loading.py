@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers.initialization import no_init_weights
 
 from longctx.config import Recipe, UserError, as_list
 from longctx.hf.context import extend_context
@@ -46,14 +47,12 @@ def load_tokenizer(recipe: Recipe) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
-def rehearse(recipe: Recipe, config: Any) -> None:
+def rehearse(recipe: Recipe, config: Any) -> Any:
     """Build the model without memory, so that what is wrong with the recipe shows before any weight loads."""
-    config = copy.deepcopy(config)
     with torch.device("meta"):
         with _blaming(f"cannot build {recipe.model_name_or_path} as a causal language model"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.trust_remote_code)
-        if recipe.lora_r is not None:
-            _with_lora(model, recipe)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=recipe.trust_remote_code)
+        model = make_trainable(model, recipe)
     patch(model)
     mixers = token_mixers_in_model(model.get_decoder())
     if mixers and recipe.sequence_parallel_size > 1:
@@ -62,38 +61,64 @@ def rehearse(recipe: Recipe, config: Any) -> None:
         raise UserError(f"this model has {mixers}, which would carry one document into the next; set packing false")
     if dropout := getattr(config.get_text_config(), "attention_dropout", 0):
         raise UserError(f"longctx has no attention dropout; set attention_dropout ({dropout}) to 0 in config.json")
+    return model
 
 
 def load_model(recipe: Recipe, config: Any, device: torch.device) -> Any:
     """Frozen weights are in the recipe's dtype. Those that train are float32, or small updates would round away."""
-    set_seed(recipe.seed)
-    dtype = getattr(torch, str(recipe.dtype))
-    model = _build(recipe, config, dtype, device)
-    text_parameters = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.requires_grad and parameter in text_parameters)
-    if recipe.lora_r is not None:
-        model = _with_lora(model, recipe)
+    model = make_trainable(load_weights(recipe, config, device_map={"": device}), recipe)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    # Autocast leaves embeddings alone, and float32 ones would double the size of every activation.
-    model.get_input_embeddings().register_forward_hook(functools.partial(_cast_output, dtype))
-    return patch(model, offload_activations=recipe.offload_activations).train()
+    return patch_for_training(model, recipe)
 
 
-def _build(recipe: Recipe, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    options = {"dtype": dtype, "trust_remote_code": recipe.trust_remote_code}
+def load_weights(recipe: Recipe, config: Any, **placement: Any) -> Any:
+    """The stock model. `placement` is `from_pretrained`'s `device_map` or `distributed_config`."""
+    set_seed(recipe.seed)
+    options = {"dtype": _dtype(recipe), "trust_remote_code": recipe.trust_remote_code}
     if recipe.random_init:
-        with device:
+        with placement["device_map"][""] if placement else contextlib.nullcontext():
             return AutoModelForCausalLM.from_config(config, **options)
     with _blaming(f"cannot load the weights of {recipe.model_name_or_path} (random_init needs none)"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            _source(recipe), config=config, device_map={"": device}, output_loading_info=True, **options
+            _source(recipe), config=config, output_loading_info=True, **options, **placement
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{recipe.model_name_or_path} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
+
+
+def skeleton(recipe: Recipe, config: Any) -> Any:
+    """The trainable model with its buffers and new adapters. Its other weights are never written, so cost no memory."""
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=_dtype(recipe), trust_remote_code=recipe.trust_remote_code
+        )
+    model.tie_weights()
+    return make_trainable(model, recipe)
+
+
+def replace_parameters(model: nn.Module, replacement: Callable[[nn.Parameter], Tensor]) -> None:
+    """Tied weights stay tied."""
+    replaced = {p: nn.Parameter(replacement(p), p.requires_grad) for p in model.parameters()}
+    for module in model.modules():
+        module._parameters.update({name: replaced[p] for name, p in module._parameters.items() if p is not None})
+
+
+def make_trainable(model: Any, recipe: Recipe) -> Any:
+    """Freeze what text does not pass through, and add LoRA if the recipe has it."""
+    text_parameters = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.requires_grad and parameter in text_parameters)
+    set_seed(recipe.seed)  # the same adapters on every engine
+    return model if recipe.lora_r is None else _with_lora(model, recipe)
+
+
+def patch_for_training(model: Any, recipe: Recipe) -> Any:
+    # Autocast leaves embeddings alone, and float32 ones would double the size of every activation.
+    model.get_input_embeddings().register_forward_hook(functools.partial(_cast_output, _dtype(recipe)))
+    return patch(model, offload_activations=recipe.offload_activations).train()
 
 
 def _with_lora(model: Any, recipe: Recipe) -> Any:
@@ -110,6 +135,8 @@ def _with_lora(model: Any, recipe: Recipe) -> Any:
                 raise UserError(f"{key}: the model has no module named {name!r}")
             if any(module in embeddings for module in matches):
                 _untie(model)
+            if recipe.engine == "zero3" and (key == "lora_modules_to_save" or set(matches) & set(embeddings)):
+                raise UserError(f"{key}: engine zero3 cannot train {name} beside LoRA; use engine fsdp")
     text_modules = {*model.get_decoder().modules(), *embeddings}
     towers = [path for path, module in modules.items() if isinstance(module, nn.Linear) and module not in text_modules]
     settings = LoraConfig(
@@ -135,6 +162,10 @@ def _untie(model: Any) -> None:
 
 def _names(value: str | list[str] | None) -> list[str]:
     return [name for entry in as_list(value) for name in entry.replace(",", " ").split()]
+
+
+def _dtype(recipe: Recipe) -> torch.dtype:
+    return getattr(torch, str(recipe.dtype))
 
 
 def _source(recipe: Recipe) -> str:

@@ -107,8 +107,16 @@ class _Loss:
         if logits.hidden.shape[:2] != self.targets.shape:
             raise ValueError("logits_to_keep cannot be combined with labels: the loss needs every position")
         hidden, targets = logits.hidden.flatten(0, 1), self.targets.flatten().to(logits.hidden.device)
+
+        def fused(hidden: Tensor) -> Tensor:
+            return linear_cross_entropy(hidden, self.head.weight, self.head.bias, targets, logits.logit_map)
+
         if is_plain_linear(self.head):
-            total = linear_cross_entropy(hidden, self.head.weight, self.head.bias, targets, logits.logit_map)
+            total = fused(hidden)
+        elif type(self.head) is nn.Linear and hasattr(self.head.weight, "ds_id"):
+            # ZeRO-3 gathers the weight for each call of the head, so all ranks must make exactly one.
+            with _swapped(vars(self.head), "forward", fused):
+                total = self.head(hidden)
         else:
             say_once("the model's head has an adapter or hooks, so the loss recomputes its logits in the backward")
             total = head_cross_entropy(hidden, self.head, vocab_size, targets, logits.logit_map)

@@ -10,21 +10,26 @@ from longctx_kernels.layers.cross_entropy import MAX_CHUNK_LOGITS
 USABLE_SHARE = 0.94  # the rest is left for fragmentation and for libraries' workspaces
 
 
-def layers_to_offload(model: Any, config: Any, layers: int, tokens: int) -> int:
+def layers_to_offload(model: Any, config: Any, layers: int, tokens: int, device: torch.device) -> int:
     """The peak comes in the last layer's backward, while every other layer's share is still kept."""
-    embedding = model.get_input_embeddings().weight
-    if not embedding.is_cuda:
+    if device.type != "cuda":
         return 0
+    embedding = model.get_input_embeddings().weight
     size = (torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else embedding.dtype).itemsize
     hidden = config.hidden_size
     heads = config.num_attention_heads
     attention = heads * (getattr(config, "head_dim", None) or hidden // heads)
     kept = tokens * (size * (hidden + attention) + 4 * heads)
     working = tokens * size * (_feed_forward_values(config) + 12 * max(hidden, attention))
-    loss = 2 * MAX_CHUNK_LOGITS + (4 * embedding.numel() if embedding.requires_grad else 0)
-    gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad and p.grad is None)
-    room = _available_bytes(embedding.device) - max(working, loss) - gradients
+    loss = 2 * MAX_CHUNK_LOGITS + (4 * config.vocab_size * hidden if embedding.requires_grad else 0)
+    gradients = sum(_own_bytes(p) for p in model.parameters() if p.requires_grad and p.grad is None)
+    room = _available_bytes(device) - max(working, loss) - gradients
     return min(max(math.ceil(layers - room / kept), 0), layers)
+
+
+def _own_bytes(parameter: Any) -> int:
+    """Under FSDP2, those of this rank's shard."""
+    return getattr(parameter, "_local_tensor", parameter).nbytes
 
 
 def _feed_forward_values(config: Any) -> int:

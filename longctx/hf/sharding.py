@@ -51,6 +51,10 @@ class SequenceParallel:
         kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         self._groups = Groups.create(size, kv_heads, ring_size)
 
+    def __str__(self) -> str:
+        data, _, ring, ulysses = self._groups
+        return f"data parallel {data.size} x ring {ring.size} x Ulysses {ulysses.size}"
+
     @property
     def data_rank(self) -> int:
         """Which group this rank is in. All ranks of a group load the same batches."""

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -23,11 +24,12 @@ class Meter:
 
     def __init__(self, flops: ModelFlops, device: torch.device, ranks: int) -> None:
         self._flops, self._ranks = flops, ranks
-        self._gpu = torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else None
+        self._gpu = device if device.type == "cuda" else None
         name = torch.cuda.get_device_name(self._gpu) if self._gpu else ""
         self._peak_tflops = next((peak for model, peak in PEAK_TFLOPS.items() if model in name), None)
+        self._restart()
 
-    def start(self) -> None:
+    def _restart(self) -> None:
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
             torch.cuda.reset_peak_memory_stats(self._gpu)
@@ -36,8 +38,9 @@ class Meter:
     def lap(self, step: Step) -> dict[str, Any]:
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
-        seconds, tokens = time.perf_counter() - self._started, int(step.lengths.sum())
-        tflops = self._flops(step.lengths) / seconds / self._ranks / 1e12
+        lengths = np.array([len(document.input_ids) for document in step.documents])
+        seconds, tokens = time.perf_counter() - self._started, int(lengths.sum())
+        tflops = self._flops(lengths) / seconds / self._ranks / 1e12
         measured = {
             "epoch": step.epoch,
             "tokens": tokens,
@@ -48,7 +51,7 @@ class Meter:
             "mfu": self._peak_tflops and tflops / self._peak_tflops,
             **self._memory(),
         }
-        self.start()
+        self._restart()
         return measured
 
     def _memory(self) -> dict[str, float]:

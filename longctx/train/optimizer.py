@@ -16,6 +16,7 @@ def build_optimizer(model: nn.Module, recipe: Recipe, steps: int) -> tuple[torch
         {"params": [p for p in trainable if p.ndim > 1], "weight_decay": recipe.weight_decay},
         {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
     ]
+    groups = [group for group in groups if group["params"]]
     optimizer: torch.optim.Optimizer
     if recipe.optim == "sgd":
         optimizer = torch.optim.SGD(groups, recipe.learning_rate)

@@ -1,6 +1,7 @@
 """Running a test's function on several gloo ranks."""
 
 import datetime
+import os
 import tempfile
 
 import torch
@@ -8,18 +9,21 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 # Ranks fork from one server that has already imported the libraries, which takes longer than any test here.
-torch.multiprocessing.set_forkserver_preload(["longctx.hf.patch", "peft", "tests.hf.models"])
+torch.multiprocessing.set_forkserver_preload(["longctx.train.loop", "tests.hf.models"])
 
 
-def on_ranks(count, function, *args):
+def on_ranks(count, function, *args, gpu=False):
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_rank, (count, folder, function, args), count, start_method="forkserver")
+        method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA does not survive a fork
+        torch.multiprocessing.start_processes(_rank, (count, folder, gpu, function, args), count, start_method=method)
 
 
-def _rank(rank, count, folder, function, args):
+def _rank(rank, count, folder, gpu, function, args):
     from longctx_kernels import runtime
 
     runtime.INTERPRETED = False
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    os.environ.update(MASTER_ADDR="127.0.0.1", **{} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     torch.set_num_threads(1)
     torch.manual_seed(0)
     timeout = datetime.timedelta(seconds=200)

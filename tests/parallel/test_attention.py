@@ -91,7 +91,7 @@ def on_one_gpu(size):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [2, 4])
 def test_ranks_that_share_a_gpu(size):
-    on_ranks(size, on_one_gpu, size)
+    on_ranks(size, on_one_gpu, size, gpu=True)
 
 
 @pytest.mark.parametrize("ring_size", [2, 3, 8])

@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from longctx.cli import main
-from tests.hf.models import tiny_model
+from tests.hf.models import assert_same_gradients, tiny_model
 from tests.tokenizer import character_tokenizer
+
+ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
 
 
 def save_model(folder, family="llama", tokenizer=True, **changes):
@@ -56,3 +60,14 @@ def one_large_batch(model, rows):
     loss = sum(model(**inputs, num_items_in_batch=targets).loss for inputs in alone)
     loss.backward()
     return loss.item(), targets, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_took_the_large_batchs_step(run, rows, family="llama"):
+    (metrics,) = read_metrics(run)
+    stock = tiny_model(family)
+    loss, targets, gradients = one_large_batch(stock, rows)
+    moved = weights_moved(stock, AutoModelForCausalLM.from_pretrained(run / "final"))
+    assert_same_gradients({name: -moved[name] for name in gradients}, gradients, tolerance=1e-4)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
+    assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-5)
+    assert (metrics["tokens"], metrics["target_tokens"]) == (sum(len(row["labels"]) for row in rows), targets)

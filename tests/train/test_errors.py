@@ -17,7 +17,7 @@ def error(tmp_path, monkeypatch, capsys):
 
     def error(loads=False, **keys):
         if not loads:
-            monkeypatch.setattr(loop, "load_model", lambda *_: pytest.fail("the weights were loaded"))
+            monkeypatch.setattr(loop, "engine_class", lambda *_: pytest.fail("the weights were loaded"))
         capsys.readouterr()
         assert main(["train", *flags(**defaults | keys)]) == 1
         assert not (tmp_path / "run").exists()

@@ -10,19 +10,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longctx.cli import main
 from longctx.train import loop
-from tests.hf.models import assert_same_gradients, random_documents, tiny_config, tiny_model
+from tests.hf.models import random_documents, tiny_config, tiny_model
 from tests.train.runs import (
+    ONE_SGD_STEP,
+    assert_took_the_large_batchs_step,
     flags,
     labelled_rows,
-    one_large_batch,
     read_metrics,
     save_model,
     train,
     weights_moved,
     write_rows,
 )
-
-ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
 
 
 @pytest.fixture
@@ -33,17 +32,6 @@ def rows():
 @pytest.fixture
 def base(tmp_path, rows):
     return {"model_name_or_path": save_model(tmp_path / "model"), "dataset": write_rows(tmp_path / "d.jsonl", rows)}
-
-
-def assert_took_the_large_batchs_step(run, rows, family="llama"):
-    (metrics,) = read_metrics(run)
-    stock = tiny_model(family)
-    loss, targets, gradients = one_large_batch(stock, rows)
-    moved = weights_moved(stock, AutoModelForCausalLM.from_pretrained(run / "final"))
-    assert_same_gradients({name: -moved[name] for name in gradients}, gradients, tolerance=1e-4)
-    assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
-    assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-5)
-    assert (metrics["tokens"], metrics["target_tokens"]) == (sum(len(row["labels"]) for row in rows), targets)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,31 @@
+"""A small copy of a model's config, with the same attention."""
+
+import copy
+from typing import Any
+
+_AT_MOST = {
+    "vocab_size": 512, "intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
+    "sliding_window": 100,
+}  # fmt: skip
+
+
+def shrunken(config: Any) -> Any:
+    """Heads, head dim and RoPE stay, and there is a layer of each type. A router's loss is left out."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for name, limit in _AT_MOST.items():
+        if isinstance(value := getattr(text, name, None), int):
+            setattr(text, name, min(value, limit))
+    if getattr(text, "head_dim", None):  # otherwise the head dim follows from the hidden size
+        text.hidden_size = min(text.hidden_size, 8 * text.num_attention_heads)
+    kinds = list(dict.fromkeys(getattr(text, "layer_types", None) or ()))
+    text.num_hidden_layers = max(len(kinds), 2)
+    if kinds:
+        text.layer_types = (kinds * 2)[: text.num_hidden_layers]
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        setattr(text, name, None)
+    if getattr(text, "output_router_logits", False):
+        text.output_router_logits = False
+    if (vision := getattr(config, "vision_config", None)) is not None:
+        vision.num_hidden_layers = 1
+    return config

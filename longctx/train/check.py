@@ -1,0 +1,122 @@
+"""`longctx check`: one step of a recipe's own set-up on a shrunken model, against the stock model in one process."""
+
+import copy
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_model
+from torch import Tensor
+from transformers import AutoModelForCausalLM, set_seed
+
+from longctx.config import Recipe, UserError
+from longctx.data.corpus import Corpus
+from longctx.data.documents import Encoder
+from longctx.data.steps import Steps
+from longctx.hf.loading import load_config, make_trainable, rehearse
+from longctx.hf.shrink import shrunken
+from longctx.train.engines import engine_class
+from longctx.train.settings import resolved
+from longctx.train.world import World
+from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.dispatch import choose_backend
+
+LIMITS = {"float32": (1e-5, 1e-4), "bfloat16": (5e-3, 5e-2)}  # relative, of the loss and of the gradient
+ROW = 1024
+# One step of SGD shows the gradient on every engine. A large one keeps it clear of the weights' own rounding.
+LEARNING_RATE = 1024.0
+
+
+def check(recipe: Recipe) -> None:
+    recipe = resolved(recipe)
+    config = load_config(recipe)
+    rehearse(recipe, config)
+    world = World(recipe, config)
+    with world.failing_together(), tempfile.TemporaryDirectory() as folder:
+        config = shrunken(config)
+        vocab = config.get_text_config().vocab_size
+        set_seed(recipe.seed)  # every rank writes the same model and rows for itself
+        stock = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=recipe.trust_remote_code
+        )
+        config.save_pretrained(folder)
+        # Not save_pretrained, which writes on rank 0 alone.
+        save_model(stock.to(getattr(torch, str(recipe.dtype))), f"{folder}/model.safetensors", {"format": "pt"})
+        recipe = dataclasses.replace(
+            recipe, model_name_or_path=folder, random_init=False, max_length=min(recipe.max_length, ROW), max_steps=1,
+            optim="sgd", learning_rate=LEARNING_RATE, lr_scheduler_type="constant", warmup_steps=0, weight_decay=0.0,
+            max_grad_norm=0.0, lora_dropout=0.0,
+        )  # fmt: skip
+        rows = recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * world.parallel.data_size
+        documents = _random_documents(rows, recipe.max_length, vocab)
+        file = Path(folder, "rows.jsonl")
+        file.write_text("".join(json.dumps({"input_ids": document.tolist()}) + "\n" for document in documents))
+        corpus = Corpus([file], Encoder(None, vocab, recipe.max_length, "error"), cache_dir=folder)
+        (step,) = Steps(corpus, recipe, world.parallel.data_rank, world.parallel.data_size)
+
+        engine = engine_class(recipe)(recipe, copy.deepcopy(config), world, 1)
+        before = _weights(engine.whole_model())
+        loss = engine.take(step)["loss"]
+        after = _weights(engine.whole_model())
+        if world.is_main:
+            gradients = {name: (before[name] - after[name]) / LEARNING_RATE for name in before}
+            stock = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=recipe.trust_remote_code
+            )
+            stock = make_trainable(stock, recipe)
+            stock.load_state_dict(before, strict=False)
+            used = [torch.tensor(document.input_ids).long() for document in step.documents]
+            _report(recipe, config, world, (loss, gradients), _each_alone(stock, used))
+        world.accelerator.wait_for_everyone()
+    world.leave()
+
+
+def _random_documents(rows: int, length: int, vocab: int) -> list[Tensor]:
+    """Of very different lengths, and enough to fill a step."""
+    lengths = [max(int(length * share), 2) for _ in range(rows) for share in (0.62, 0.27, 0.08, 0.01)]
+    return [torch.randint(vocab, (count,)) for count in lengths]
+
+
+def _weights(model: Any) -> dict[str, Tensor]:
+    named = () if model is None else model.named_parameters()
+    return {name: p.detach().to("cpu", torch.float32, copy=True) for name, p in named if p.requires_grad}
+
+
+def _each_alone(model: Any, documents: list[Tensor]) -> tuple[float, dict[str, Tensor]]:
+    targets, total = sum(len(document) - 1 for document in documents), 0.0
+    for document in sorted(documents, key=len):  # dynamic RoPE remembers the longest input so far
+        logits = model(input_ids=document[None]).logits[0, :-1]
+        loss = torch.nn.functional.cross_entropy(logits, document[1:], reduction="sum") / targets
+        loss.backward()
+        total += loss.item()
+    return total, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def _report(
+    recipe: Recipe,
+    config: Any,
+    world: World,
+    got: tuple[float, dict[str, Tensor]],
+    want: tuple[float, dict[str, Tensor]],
+) -> None:
+    norm = torch.nn.utils.get_total_norm
+    gradient_error = norm([got[1][name] - exact for name, exact in want[1].items()]) / norm(list(want[1].values()))
+    errors = abs(got[0] - want[0]) / want[0], gradient_error.item()
+    limits = LIMITS[str(recipe.dtype)]
+    print(f"engine {recipe.engine}, {recipe.dtype}, attention backend {_backend(recipe, config, world.device)}")
+    print(world.parallel)
+    print(f"loss {got[0]:.6f} against {want[0]:.6f}: relative difference {errors[0]:.1e}, at most {limits[0]:.0e}")
+    print(f"gradient: relative difference {errors[1]:.1e}, at most {limits[1]:.0e}")
+    if not all(error <= limit for error, limit in zip(errors, limits, strict=True)):
+        raise UserError("the check failed: this set-up does not give the gradient of one process")
+    print("The check passed.")
+
+
+def _backend(recipe: Recipe, config: Any, device: torch.device) -> str:
+    text = config.get_text_config()
+    dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    x = torch.empty(0, 1, dim, dtype=getattr(torch, str(recipe.dtype)), device=device)
+    return choose_backend(Problem(x, x, x, x, x, 1.0, getattr(text, "attn_logit_softcapping", None)), False, None)

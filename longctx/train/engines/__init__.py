@@ -1,0 +1,13 @@
+"""One way to take a step on each of PyTorch's DDP and FSDP2 and DeepSpeed's ZeRO."""
+
+from longctx.config import Recipe
+from longctx.train.engines.base import Engine
+from longctx.train.engines.ddp import Ddp
+from longctx.train.engines.fsdp import Fsdp
+from longctx.train.engines.zero import Zero
+
+__all__ = ["Engine", "engine_class"]
+
+
+def engine_class(recipe: Recipe) -> type[Engine]:
+    return {"ddp": Ddp, "fsdp": Fsdp}.get(str(recipe.engine), Zero)

@@ -1,0 +1,97 @@
+"""FSDP2: weights, gradients and optimizer state are sharded over all ranks, from the moment they load."""
+
+import copy
+import gc
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.distributed import DistributedConfig
+
+from longctx.hf.decoder import decoder_layers
+from longctx.hf.loading import load_weights, patch_for_training, replace_parameters, skeleton
+from longctx.train.engines.base import Engine
+
+_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
+
+
+class Fsdp(Engine):
+    def _load(self) -> Any:
+        recipe, device = self.recipe, self.world.device
+        model = skeleton(recipe, self.config)
+        # Adapters and buffers are small and already hold their values. The rest has no memory until it is sharded.
+        adapters = {name: p.detach() for name, p in model.named_parameters() if ".lora_" in name}
+        buffers = dict(model.named_buffers())
+        replace_parameters(
+            model, lambda p: torch.empty_like(p, device="meta", dtype=torch.float32 if p.requires_grad else p.dtype)
+        )
+        patch_for_training(model, recipe)
+        offload = recipe.offload_optimizer or recipe.offload_parameters
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(device.type, (self.world.size,)),
+            "mp_policy": MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
+        }
+        for module in (*decoder_layers(model.get_decoder()), model):
+            fully_shard(module, **options)
+        model.to_empty(device="cpu" if offload else device)
+
+        with torch.no_grad():
+            buffers |= self._randomise(model) if recipe.random_init else self._read_shards(model)
+            for name, whole in adapters.items():
+                own = _local(model.get_parameter(name))
+                own.copy_(whole.narrow(0, *self._own_rows(len(whole))))
+            for name, buffer in model.named_buffers():
+                buffer.data = buffers[name].to(device)
+        gc.collect()  # FSDP's cycles still hold the shards that were read
+        return model
+
+    def _read_shards(self, model: Any) -> dict[str, Tensor]:
+        """transformers reads only this rank's rows, into a model sharded as ours is. Returns the buffers."""
+        placement: dict[str, Any] = {"distributed_config": DistributedConfig(fsdp_size=self.world.size)}
+        if self.world.size == 1:
+            placement = {}
+        source = load_weights(self.recipe, copy.deepcopy(self.config), **placement)
+        for name, parameter in model.named_parameters():
+            if ".lora_" not in name:
+                _local(parameter).copy_(_local(source.get_parameter(_PEFT_WRAPPERS.sub("", name))))
+        model.generation_config.update(**source.generation_config.to_diff_dict())
+        return {name: source.get_buffer(_PEFT_WRAPPERS.sub("", name)) for name, _ in model.named_buffers()}
+
+    def _randomise(self, model: Any) -> dict[str, Tensor]:
+        if self.world.device.type == "cpu":  # on GPUs, DTensor gives each shard its own numbers from one seed
+            torch.manual_seed(self.recipe.seed + self.world.rank)
+        for module in model.modules():
+            vars(module).pop("_is_hf_initialized", None)
+        model.initialize_weights()
+        return {}
+
+    def _own_rows(self, rows: int) -> tuple[int, int]:
+        share = -(-rows // self.world.size)
+        first = min(share * self.world.rank, rows)
+        return first, min(share, rows - first)
+
+    def _update(self) -> float:
+        # By hand, because offloaded shards are on the CPU, where NCCL cannot reduce their norm.
+        shards = [_local(p.grad) for p in self.model.parameters() if p.grad is not None]
+        squared = torch.nn.utils.get_total_norm(shards).to(self.world.device).square()
+        dist.all_reduce(squared)
+        norm = squared.sqrt().item()
+        if 0 < self.recipe.max_grad_norm < norm:
+            torch._foreach_mul_(shards, self.recipe.max_grad_norm / (norm + 1e-6))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _whole(self, parameter: nn.Parameter) -> Tensor:
+        assert isinstance(parameter, DTensor)
+        return parameter.detach().to(self.world.device).full_tensor()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
