@@ -47,12 +47,9 @@ def _run_recipe(arguments: argparse.Namespace) -> None:
             print("There is no GPU, so this is the recipe quickstart-cpu.", file=sys.stderr)
             recipe = load_recipe("quickstart-cpu", flags)
 
-    launched = int(os.environ.get("WORLD_SIZE", 0))
-    if launched and recipe.num_processes not in (None, launched):
-        raise UserError(f"num_processes is {recipe.num_processes}, but the launcher started {launched}")
-    if not launched and (recipe.num_processes or 1) > 1:
-        from longctx.train.launch import launch
+    from longctx.train.launch import launch, needs_launching
 
+    if needs_launching(recipe):
         launch(recipe, arguments.argv)
     elif arguments.command == "check":
         from longctx.train.check import check

@@ -1,6 +1,8 @@
 """A recipe: every setting of a run. This module must import quickly, so it never imports torch."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -9,6 +11,15 @@ FORMAT_VERSION = 1
 
 class UserError(ValueError):
     """Something that the user can put right. The command line prints it as one line."""
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """transformers, PEFT, DeepSpeed and the Hub reject bad input with exceptions of every type, often pages long."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{what}: {' '.join(str(error).split())[:400]}") from error
 
 
 def _key(default: Any, meaning: str, **bounds: float) -> Any:

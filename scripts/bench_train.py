@@ -63,6 +63,7 @@ def train_peer(stack: str, recipe: Recipe) -> None:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
     lora = LoraConfig(r=recipe.lora_r, lora_alpha=recipe.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+    set_seed(recipe.seed)  # as longctx does, for the same adapters
     model = get_peft_model(model, lora, autocast_adapter_dtype=False).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

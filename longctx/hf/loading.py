@@ -3,18 +3,20 @@
 import contextlib
 import copy
 import functools
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 from transformers.initialization import no_init_weights
 
-from longctx.config import Recipe, UserError, as_list
+from longctx.config import Recipe, UserError, as_list, blaming
 from longctx.hf.context import extend_context
 from longctx.hf.patch import patch
 from longctx.hf.support import token_mixers_in_model
@@ -27,10 +29,10 @@ def load_config(recipe: Recipe) -> Any:
         raise UserError(f"model_name_or_path {source} must be a folder that holds a config.json")
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise UserError(f"model_name_or_path {source} does not exist")
-    with _blaming(f"model_name_or_path {source} is neither a model's folder nor a model that the Hub gives us"):
+    with blaming(f"model_name_or_path {source} is neither a model's folder nor a model that the Hub gives us"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
     extend_context(config.get_text_config(), recipe)
-    with _blaming(f"{config.model_type} does not take these RoPE settings; try rope_theta alone"):
+    with blaming(f"{config.model_type} does not take these RoPE settings; try rope_theta alone"):
         config.get_text_config().validate()  # as saving will, when the run is over
     return config
 
@@ -41,7 +43,7 @@ def load_tokenizer(recipe: Recipe) -> Any:
     tokenizer_files = ("tokenizer*", "vocab*", "*.model", "tekken.json")
     if Path(source).is_dir() and not any(any(Path(source).glob(pattern)) for pattern in tokenizer_files):
         return None
-    with _blaming(f"cannot load the tokenizer of {source}"):
+    with blaming(f"cannot load the tokenizer of {source}"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
     # Without a vocabulary file, transformers may still build a tokenizer that knows only special tokens.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
@@ -50,7 +52,7 @@ def load_tokenizer(recipe: Recipe) -> Any:
 def rehearse(recipe: Recipe, config: Any) -> Any:
     """Build the model without memory, so that what is wrong with the recipe shows before any weight loads."""
     with torch.device("meta"):
-        with _blaming(f"cannot build {recipe.model_name_or_path} as a causal language model"):
+        with blaming(f"cannot build {recipe.model_name_or_path} as a causal language model"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=recipe.trust_remote_code)
         model = make_trainable(model, recipe)
     patch(model)
@@ -66,37 +68,61 @@ def rehearse(recipe: Recipe, config: Any) -> Any:
 
 def load_model(recipe: Recipe, config: Any, device: torch.device) -> Any:
     """Frozen weights are in the recipe's dtype. Those that train are float32, or small updates would round away."""
-    model = make_trainable(load_weights(recipe, config, device_map={"": device}), recipe)
+    model = make_trainable(load_weights(recipe, config, device), recipe)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return patch_for_training(model, recipe)
 
 
-def load_weights(recipe: Recipe, config: Any, **placement: Any) -> Any:
-    """The stock model. `placement` is `from_pretrained`'s `device_map` or `distributed_config`."""
+def load_weights(recipe: Recipe, config: Any, device: torch.device | None = None) -> Any:
+    """The stock model."""
     set_seed(recipe.seed)
     options = {"dtype": _dtype(recipe), "trust_remote_code": recipe.trust_remote_code}
     if recipe.random_init:
-        with placement["device_map"][""] if placement else contextlib.nullcontext():
+        with device or contextlib.nullcontext(), blaming(f"cannot make random weights on engine {recipe.engine}"):
             return AutoModelForCausalLM.from_config(config, **options)
-    with _blaming(f"cannot load the weights of {recipe.model_name_or_path} (random_init needs none)"):
+    with blaming(f"cannot load the weights of {recipe.model_name_or_path} (random_init needs none)"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            _source(recipe), config=config, output_loading_info=True, **options, **placement
+            _source(recipe), config=config, output_loading_info=True, device_map=device, **options
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{recipe.model_name_or_path} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
 
 
+def load_own_rows(recipe: Recipe, config: Any, rank: int, ranks: int) -> Any:
+    """The stock model on the host, with each weight cut down to `own_rows` as soon as it has been read.
+
+    transformers' own sharded loaders fuse all of a checkpoint's experts at once, or need an expert for every rank.
+    """
+    already_cut = set()
+
+    def cut(_module: nn.Module, _name: str, weight: nn.Parameter) -> None:
+        if not weight.is_meta and weight not in already_cut:  # a tied weight comes twice
+            already_cut.add(weight)
+            weight.data = own_rows(weight.data, rank, ranks).clone()
+
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would read ahead without limit
+    with register_module_parameter_registration_hook(cut):
+        return load_weights(recipe, copy.deepcopy(config))
+
+
+def own_rows(whole: Tensor, rank: int, ranks: int) -> Tensor:
+    """A view of the rows that FSDP2 gives a rank. The last ranks may get fewer, or none."""
+    rows = torch.atleast_1d(whole)
+    share = -(-len(rows) // ranks)
+    return rows[rank * share : (rank + 1) * share]
+
+
 def skeleton(recipe: Recipe, config: Any) -> Any:
-    """The trainable model with its buffers and new adapters. Its other weights are never written, so cost no memory."""
+    """The stock model with its buffers. Its weights are never written, so they cost no memory."""
     with no_init_weights():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=_dtype(recipe), trust_remote_code=recipe.trust_remote_code
         )
     model.tie_weights()
-    return make_trainable(model, recipe)
+    return model
 
 
 def replace_parameters(model: nn.Module, replacement: Callable[[nn.Parameter], Tensor]) -> None:
@@ -148,7 +174,7 @@ def _with_lora(model: Any, recipe: Recipe) -> Any:
         exclude_modules=towers or None,
         modules_to_save=in_full or None,
     )
-    with _blaming("cannot add LoRA to this model"):
+    with blaming("cannot add LoRA to this model"):
         return get_peft_model(model, settings)
 
 
@@ -175,12 +201,3 @@ def _source(recipe: Recipe) -> str:
 
 def _cast_output(dtype: torch.dtype, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
     return output.to(dtype)
-
-
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """transformers, PEFT and the Hub reject bad input with exceptions of every type, often pages long."""
-    try:
-        yield
-    except Exception as error:
-        raise UserError(f"{what}: {' '.join(str(error).split())[:400]}") from error

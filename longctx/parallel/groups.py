@@ -44,7 +44,8 @@ def ulysses_size(size: int, world: int, kv_heads: int, ring_size: int | None) ->
     if size < 1 or world % size:
         raise ValueError(f"sequence_parallel_size {size} must divide the number of processes, which is {world}")
     if ring_size is None:
-        return math.gcd(size, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
+        on_this_node = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # the second is DeepSpeed's
+        return math.gcd(size, kv_heads, int(on_this_node or world))
     if ring_size < 1 or size % ring_size:
         raise ValueError(f"ring_size {ring_size} must divide sequence_parallel_size {size}")
     if kv_heads % (size // ring_size):

@@ -30,6 +30,8 @@ def train(recipe: Recipe) -> None:
     with world.failing_together():
         steps = Steps(corpus, recipe, world.parallel.data_rank, world.parallel.data_size)
         world.accelerator.print(describe_data(steps, recipe.max_length))
+        if world.size > 1:
+            world.accelerator.print(f"engine {recipe.engine}, {world.parallel}")
         engine = engine_class(recipe)(recipe, config, world, len(steps))
 
         with progress_display(len(steps), world.is_main) as show:

@@ -96,6 +96,8 @@ def _deepspeed_keys(path: str) -> dict[str, Any]:
     optimizer = settings.get("optimizer", {})
     if "scheduler" in settings or optimizer.get("params") or optimizer.get("type", "AdamW").lower() != "adamw":
         raise UserError(f"{path}: the optimizer and its schedule come from the recipe; remove those sections")
+    if others := sorted(settings.keys() & {"sequence_parallel_size", "tensor_parallel", "pipeline"}):
+        raise UserError(f"{path}: remove {others[0]}; longctx shares rows by the recipe's sequence_parallel_size")
     zero, bf16 = settings.get("zero_optimization", {}), settings.get("bf16", {}).get("enabled")
     dtype = None if bf16 is None else "bfloat16" if bf16 else "float32"
     offloads = {"offload_optimizer": "offload_optimizer", "offload_parameters": "offload_param"}
@@ -124,4 +126,7 @@ def _read(path: str) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON in UTF-8: {error}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold a JSON object")
+    for name in ("optimizer", "zero_optimization", "bf16", "fp16"):
+        if not isinstance(settings.get(name, {}), dict):
+            raise UserError(f"{path}: {name} must be a JSON object")
     return settings

@@ -9,21 +9,26 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 # Ranks fork from one server that has already imported the libraries, which takes longer than any test here.
-torch.multiprocessing.set_forkserver_preload(["longctx.train.loop", "tests.hf.models"])
+torch.multiprocessing.set_forkserver_preload(["longctx.train.loop", "tests.hf.models", "deepspeed"])
 
 
 def on_ranks(count, function, *args, gpu=False):
+    """With `gpu`, the ranks share the first one."""
     with tempfile.TemporaryDirectory() as folder:
-        method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA does not survive a fork
-        torch.multiprocessing.start_processes(_rank, (count, folder, gpu, function, args), count, start_method=method)
+        in_processes(count, _rank, count, folder, gpu, function, args)
+
+
+def in_processes(count, function, *args):
+    method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA does not survive a fork
+    torch.multiprocessing.start_processes(function, args, count, start_method=method)
 
 
 def _rank(rank, count, folder, gpu, function, args):
     from longctx_kernels import runtime
 
     runtime.INTERPRETED = False
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
-    os.environ.update(MASTER_ADDR="127.0.0.1", **{} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1")
+    os.environ.update({"LOCAL_RANK": "0"} if gpu else {"LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""})
     torch.set_num_threads(1)
     torch.manual_seed(0)
     timeout = datetime.timedelta(seconds=200)

@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM
 from longctx.cli import main
 from longctx.train.engines import Engine
 from longctx.train.world import World
+from longctx_kernels import runtime
 from tests.hf.models import assert_same_gradients, tiny_model
-from tests.parallel.ranks import on_ranks
+from tests.parallel.ranks import in_processes, on_ranks
 from tests.probes import attention_forwards
 from tests.train.runs import (
     ONE_SGD_STEP,
@@ -36,7 +37,8 @@ def run_commands(commands):
             with attention_forwards() as forwards:
                 assert main([command, *flags(**{"max_length": 64, "dtype": "float32"} | keys)]) == 0
             assert forwards_expected in (None, len(forwards))
-            dist.barrier()
+            if dist.is_initialized():
+                dist.barrier()
 
 
 @pytest.fixture
@@ -93,6 +95,43 @@ def test_check_passes_in_both_dtypes_and_random_weights_train(tmp_path, base, en
     assert torch.corrcoef(torch.stack([head[1:48].flatten(), head[50:].flatten()]))[0, 1].abs() < 0.2
 
 
+def alone(_, engine, keys, tmp_path):
+    """With no launcher: over NCCL on a GPU, and over gloo on a CPU."""
+    runtime.INTERPRETED = False
+    keys |= {"engine": engine, "dtype": "bfloat16"}
+    run_commands([("check", keys, None), ("train", keys | {"output_dir": tmp_path / engine}, None)])
+    assert dist.get_backend() == ("nccl" if torch.cuda.is_available() else "gloo")
+    plain = {name: value for name, value in keys.items() if not name.startswith("offload")}
+    run_commands([("train", plain | {"engine": "ddp", "output_dir": tmp_path / "ddp"}, None)])
+    for name in ("loss", "grad_norm"):
+        want, got = ([step[name] for step in read_metrics(tmp_path / run)] for run in ("ddp", engine))
+        assert got == pytest.approx(want, rel=0.03)
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def wide(tmp_path, base):
+    """The Hopper kernels' head dim."""
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 1024}
+    model = save_model(tmp_path / "wide", "qwen3", hidden_size=64, initializer_range=0.04, **shape)
+    return base | {"model_name_or_path": model, "learning_rate": 1e-3, "max_steps": 6, "gradient_accumulation_steps": 2}
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("kind", ["all", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("lora", "offload"))])
+def test_one_rank_trains_in_bfloat16_as_ddp_does(tmp_path, wide, engine, kind):
+    offload = {"offload_optimizer": True, "offload_parameters": engine != "zero2", "offload_activations": True}
+    in_processes(1, alone, engine, wide | {"all": {}, "lora": {"lora_r": 8}, "offload": offload}[kind], tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_check_passes_on_ranks_that_share_a_gpu(wide, ranks):
+    keys = wide | {"dtype": "bfloat16", "max_length": 1024, "sequence_parallel_size": ranks}
+    commands = [("check", keys | {"ring_size": ring}, None) for ring in sorted({1, 2, ranks})]
+    on_ranks(ranks, run_commands, commands, gpu=True)
+
+
 def test_check_fails_when_the_gradient_is_wrong(base, monkeypatch, capsys):
     monkeypatch.setattr(Engine, "_backward", lambda self, loss: (1.1 * loss).backward())
     assert main(["check", *flags(model_name_or_path=base["model_name_or_path"], max_length=64)]) == 1
@@ -112,4 +151,5 @@ def second_rank_fails(keys, folder):
 def test_when_one_rank_fails_all_exit_with_its_message(tmp_path, base):
     with pytest.raises(torch.multiprocessing.ProcessExitedException):
         on_ranks(3, second_rank_fails, base | {"max_length": 64, "output_dir": tmp_path / "run"}, tmp_path)
+    assert "the disk is full" in (tmp_path / "1.log").read_text()
     assert all("rank 1 failed: the disk is full" in (tmp_path / f"{rank}.log").read_text() for rank in (0, 2))

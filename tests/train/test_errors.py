@@ -58,6 +58,11 @@ def test_a_number_of_processes_that_contradicts_the_launcher(error, monkeypatch)
     assert "the launcher started 4" in error(num_processes=2)
 
 
+def test_copies_that_srun_started_do_not_each_train_alone(error, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    assert "each would train alone" in error()
+
+
 def test_an_earlier_run_is_not_overwritten(error, tmp_path):
     (tmp_path / "earlier" / "final").mkdir(parents=True)
     assert "--overwrite_output_dir" in error(output_dir="earlier")

@@ -1,6 +1,4 @@
 import json
-import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,21 +46,6 @@ def test_other_families_with_no_tokenizer(tmp_path, base, rows, family):
     base["model_name_or_path"] = save_model(tmp_path / family, family, tokenizer=False)
     train(tmp_path / "run", **base, **ONE_SGD_STEP, gradient_accumulation_steps=8)
     assert_took_the_large_batchs_step(tmp_path / "run", rows, family)
-
-
-@pytest.fixture
-def on_cpus(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-
-
-@pytest.mark.parametrize(("processes", "sharing"), [(2, 1), (4, 2)])
-def test_five_rows_on_two_data_parallel_ranks_equal_one_process(tmp_path, base, rows, on_cpus, processes, sharing):
-    base["dataset"] = write_rows(tmp_path / "five.jsonl", rows[:5])
-    ranks = {"num_processes": processes, "sequence_parallel_size": sharing}
-    train(tmp_path / "run", **base, **ONE_SGD_STEP, **ranks, packing=False, gradient_accumulation_steps=3)
-    assert_took_the_large_batchs_step(tmp_path / "run", rows[:5])
 
 
 def test_epochs_see_every_row_once_and_max_steps_goes_on(tmp_path, base, rows):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from longctx.config import Recipe, UserError
 from longctx.data.steps import Step
-from longctx.hf.loading import skeleton
+from longctx.hf.loading import make_trainable, skeleton
 from longctx.train.optimizer import build_optimizer
 from longctx.train.world import World
 
@@ -51,7 +51,7 @@ class Engine(ABC):
                 weights[name] = whole.to("cpu", copy=True)
         if not self.world.is_main:
             return None
-        model = skeleton(self.recipe, self.config)
+        model = make_trainable(skeleton(self.recipe, self.config), self.recipe)
         for name, parameter in model.named_parameters():
             parameter.data = weights.pop(name)
         model.load_state_dict(dict(self.model.named_buffers()), strict=False)  # the persistent ones

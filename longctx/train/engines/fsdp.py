@@ -1,7 +1,5 @@
 """FSDP2: weights, gradients and optimizer state are sharded over all ranks, from the moment they load."""
 
-import copy
-import gc
 import re
 from typing import Any
 
@@ -11,10 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers.distributed import DistributedConfig
 
 from longctx.hf.decoder import decoder_layers
-from longctx.hf.loading import load_weights, patch_for_training, replace_parameters, skeleton
+from longctx.hf.loading import load_own_rows, make_trainable, own_rows, patch_for_training, replace_parameters, skeleton
 from longctx.train.engines.base import Engine
 
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
@@ -23,7 +20,7 @@ _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module
 class Fsdp(Engine):
     def _load(self) -> Any:
         recipe, device = self.recipe, self.world.device
-        model = skeleton(recipe, self.config)
+        model = make_trainable(skeleton(recipe, self.config), recipe)
         # Adapters and buffers are small and already hold their values. The rest has no memory until it is sharded.
         adapters = {name: p.detach() for name, p in model.named_parameters() if ".lora_" in name}
         buffers = dict(model.named_buffers())
@@ -44,37 +41,27 @@ class Fsdp(Engine):
         with torch.no_grad():
             buffers |= self._randomise(model) if recipe.random_init else self._read_shards(model)
             for name, whole in adapters.items():
-                own = _local(model.get_parameter(name))
-                own.copy_(whole.narrow(0, *self._own_rows(len(whole))))
+                _local(model.get_parameter(name)).copy_(own_rows(whole, self.world.rank, self.world.size))
             for name, buffer in model.named_buffers():
                 buffer.data = buffers[name].to(device)
-        gc.collect()  # FSDP's cycles still hold the shards that were read
         return model
 
     def _read_shards(self, model: Any) -> dict[str, Tensor]:
-        """transformers reads only this rank's rows, into a model sharded as ours is. Returns the buffers."""
-        placement: dict[str, Any] = {"distributed_config": DistributedConfig(fsdp_size=self.world.size)}
-        if self.world.size == 1:
-            placement = {}
-        source = load_weights(self.recipe, copy.deepcopy(self.config), **placement)
+        """Returns the buffers."""
+        source = load_own_rows(self.recipe, self.config, self.world.rank, self.world.size)
         for name, parameter in model.named_parameters():
             if ".lora_" not in name:
-                _local(parameter).copy_(_local(source.get_parameter(_PEFT_WRAPPERS.sub("", name))))
+                _local(parameter).copy_(source.get_parameter(_PEFT_WRAPPERS.sub("", name)))
         model.generation_config.update(**source.generation_config.to_diff_dict())
         return {name: source.get_buffer(_PEFT_WRAPPERS.sub("", name)) for name, _ in model.named_buffers()}
 
     def _randomise(self, model: Any) -> dict[str, Tensor]:
-        if self.world.device.type == "cpu":  # on GPUs, DTensor gives each shard its own numbers from one seed
-            torch.manual_seed(self.recipe.seed + self.world.rank)
+        # Only on GPUs does DTensor give each shard its own numbers from one seed.
+        torch.default_generator.manual_seed(self.recipe.seed + self.world.rank)
         for module in model.modules():
             vars(module).pop("_is_hf_initialized", None)
         model.initialize_weights()
         return {}
-
-    def _own_rows(self, rows: int) -> tuple[int, int]:
-        share = -(-rows // self.world.size)
-        first = min(share * self.world.rank, rows)
-        return first, min(share, rows - first)
 
     def _update(self) -> float:
         # By hand, because offloaded shards are on the CPU, where NCCL cannot reduce their norm.
