@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from longctx.parallel.groups import Group
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall
-from longctx_kernels.attention.parts import BackwardParts, ForwardParts
+from longctx_kernels.attention.parts import BackwardParts, ForwardParts, add_to_sum
 
 
 class RingCall(NamedTuple):
@@ -85,17 +85,17 @@ class _RingAttention(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         call = RingCall(AttentionCall(q, k, v, *ctx.options), ctx.spans, ctx.ring)
         parts = BackwardParts(call.own, out, lse, d_out, d_lse)
-        dims = k.shape[2], v.shape[2]
+        sizes = k.numel(), v.numel()
         # The float32 sums follow their keys a step behind, and one more hop brings them home.
         transfer = None
         for step in call.steps():
             gradients = None if step is None else parts.add(step)
-            sums = lse.new_zeros(*k.shape[:2], sum(dims)) if transfer is None else transfer.wait()
+            sums = lse.new_zeros(sum(sizes)) if transfer is None else transfer.wait()
             if gradients is not None:
-                for total, gradient in zip(sums.split(dims, 2), gradients, strict=True):
-                    total += gradient
+                for total, gradient in zip(sums.split(sizes), gradients, strict=True):
+                    add_to_sum(total, gradient)
             transfer = PassOn(sums, call.ring, tag=1)
         dq = parts.query_gradient()
         assert transfer is not None
-        dk, dv = transfer.wait().split(dims, 2)
-        return None, None, dq, dk.to(k.dtype), dv.to(v.dtype)
+        dk, dv = transfer.wait().split(sizes)
+        return None, None, dq, dk.view(k.shape).to(k.dtype), dv.view(v.shape).to(v.dtype)

@@ -5,7 +5,7 @@ import torch
 
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall
-from longctx_kernels.attention.parts import BackwardParts, ForwardParts
+from longctx_kernels.attention.parts import BackwardParts, ForwardParts, add_to_sum
 from tests.kernels.oracle import TARGETS, plain_attention, random_inputs
 
 
@@ -31,3 +31,13 @@ def test_keys_in_parts_give_the_whole_attention(target):
     got = out, backward.query_gradient(), dk, dv
     for a, b in zip(got, [want, *torch.autograd.grad(want, exact, q.double())], strict=True):
         assert (a - b).norm() <= max(torch.finfo(dtype).eps, 1e-6) * b.norm()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_part_is_added_to_its_own_stretch_of_a_sum(target):
+    _, device, dtype = target
+    sums, part = torch.randn(9000, device=device), torch.randn(3, 1501, device=device).to(dtype).T
+    want = sums.clone()
+    want[7:4510] += part.flatten()
+    add_to_sum(sums[7:4510], part)
+    assert torch.equal(sums, want)

@@ -58,7 +58,7 @@ class BackwardParts:
             with launching_on(call.q.device):
                 return self._hopper.add(Problem(*call[:7]))
         dq, dk, dv = attention_backward(*call[:5], *self._results, *call[5:])
-        self._dq += dq
+        add_to_sum(self._dq, dq)
         return dk, dv
 
     def query_gradient(self) -> Tensor:
@@ -66,3 +66,14 @@ class BackwardParts:
             return self._dq.to(self._whole.q.dtype)
         with launching_on(self._whole.q.device):
             return self._hopper.query_gradient(self._whole.q, self._whole.scale)
+
+
+def add_to_sum(total: Tensor, part: Tensor) -> None:
+    """total += part, where `total` is contiguous, of any shape, and at least as precise."""
+    if fuses(part):
+        from longctx_kernels.attention.triton.blend import accumulate
+
+        with launching_on(part.device):
+            accumulate(total, part.contiguous())
+    else:
+        total += part.reshape(total.shape)
