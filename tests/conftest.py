@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 _DATASETS_CACHE = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the processes that tests start
 if not torch.cuda.is_available():
     # Read when Triton is imported: the kernels then run on CPU tensors.
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -47,7 +47,7 @@ class World:
         if self.size == 1:
             yield
             return
-        store = dist.distributed_c10d._get_default_store().clone()
+        store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
         done, another_failed = threading.Event(), threading.Event()
 
         def watch() -> None:

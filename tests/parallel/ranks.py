@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-# Ranks fork from one server that has already imported the libraries, which takes longer than any test here.
-torch.multiprocessing.set_forkserver_preload(["longctx.train.loop", "tests.hf.models", "deepspeed"])
+torch.multiprocessing.set_forkserver_preload(["tests.parallel.preloaded"])
 
 
 def on_ranks(count, function, *args, gpu=False):

@@ -34,7 +34,6 @@ def start(tmp_path, monkeypatch):
     rows = labelled_rows(60, 3, 41, 15, 2)
     base = {"model_name_or_path": save_model(tmp_path / "model"), "dataset": write_rows(tmp_path / "d.jsonl", rows)}
     base |= ONE_SGD_STEP | {"max_length": 64, "packing": False, "gradient_accumulation_steps": 3, "output_dir": "run"}
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]]))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 

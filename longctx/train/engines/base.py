@@ -35,7 +35,7 @@ class Engine(ABC):
         batches = world.parallel.shard(batches) if sharing else batches
         losses = [self._accumulate(b, weight, b is batches[-1]) for b, weight in zip(batches, weights, strict=True)]
         loss = world.parallel.reduce_loss(torch.stack(losses).sum()).item()
-        learning_rate = self._schedule.get_last_lr()[0]
+        learning_rate = float(self._schedule.get_last_lr()[0])
         grad_norm = self._update()
         if not math.isfinite(loss + grad_norm):
             raise UserError(f"a step has loss {loss} and gradient norm {grad_norm}; lower learning_rate")

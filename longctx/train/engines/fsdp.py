@@ -76,8 +76,9 @@ class Fsdp(Engine):
         return norm
 
     def _whole(self, parameter: nn.Parameter) -> Tensor:
-        assert isinstance(parameter, DTensor)
-        return parameter.detach().to(self.world.device).full_tensor()
+        shard = parameter.detach().to(self.world.device)
+        assert isinstance(shard, DTensor)
+        return shard.full_tensor()
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -1,0 +1,11 @@
+"""What every rank would otherwise import or probe for itself, which takes longer than any test here."""
+
+import contextlib
+
+import longctx.train.loop  # noqa: F401
+import tests.hf.models  # noqa: F401
+
+with contextlib.suppress(ImportError):
+    import deepspeed.runtime.zero.muon.muon_optimizer
+
+    deepspeed.ops.__compatible_ops__  # noqa: B018
