@@ -96,7 +96,7 @@ def _add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
             {"nargs": "?", "const": True}
             if bool in kinds
             else {"nargs": "+", "action": "extend"}
-            if list[str] in kinds
+            if list in map(typing.get_origin, kinds)
             else {}
         )
         parser.add_argument(f"--{name}", help=f"{key.metadata['help']} ({describe_type(key.type)}{default})", **options)

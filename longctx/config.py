@@ -62,9 +62,12 @@ class Recipe:
     lora_target_modules: str | list[str] = _key("all-linear", "names of the layers that get adapters")
     lora_modules_to_save: str | list[str] | None = _key(None, "names of modules that train in full beside LoRA")
 
-    rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3"] | None = _key(None, "how to scale RoPE")
+    rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] | None = _key(
+        None, "how to scale RoPE"
+    )
     rope_factor: float | None = _key(None, "times the unscaled context; what max_length needs unless given", least=1)
     rope_theta: float | None = _key(None, "a new base for RoPE's frequencies", above=1)
+    rope_long_factor: list[float] | None = _key(None, "LongRoPE's divisor of each frequency, fastest first", above=0)
 
     num_processes: int | None = _key(
         None, "processes to start on this machine; under a launcher, those it must start", least=1
@@ -93,6 +96,8 @@ class Recipe:
             for key in fields(self):
                 if key.name.startswith("lora_") and getattr(self, key.name) != key.default:
                     raise UserError(f"{key.name} is set but lora_r is not, so every weight would train; set lora_r")
+        if self.rope_long_factor is not None and self.rope_type != "longrope":
+            raise UserError("rope_long_factor needs rope_type longrope")
         if self.warmup_steps > 1 and self.warmup_steps % 1:
             raise UserError(f"warmup_steps must be a whole number, or a share below 1, not {self.warmup_steps}")
         if self.warmup_steps and self.lr_scheduler_type == "constant":
@@ -104,6 +109,8 @@ def as_list(value: str | list[str] | None) -> list[str]:
 
 
 def _check_range(name: str, value: Any, bounds: Any) -> None:
+    for item in value if isinstance(value, list) else ():
+        _check_range(name, item, bounds)
     if not isinstance(value, int | float):
         return
     if not math.isfinite(value):

@@ -45,7 +45,9 @@ def unknown_key(key: str) -> UserError:
 def describe_type(hint: Any) -> str:
     if typing.get_origin(hint) is Literal:
         return ", ".join(typing.get_args(hint))
-    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list[str]: "a list"}
+    if typing.get_origin(hint) is list:
+        return f"a list, each {describe_type(typing.get_args(hint)[0])}"
+    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
     return words.get(hint) or " or ".join(describe_type(h) for h in typing.get_args(hint) if h is not type(None))
 
 

@@ -10,7 +10,7 @@ _NOT_ABOUT_SCALING = {"rope_theta", "partial_rotary_factor", "mrope_section", "m
 _LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}  # as in Llama 3.1
 
 
-def extend_context(config: Any, recipe: Recipe) -> None:
+def extend_context(config: Any, recipe: Recipe, *, may_exceed: bool = False) -> None:
     """Edit a text config in place, and check that its context then covers `max_length`."""
     sets = rope_parameter_sets(config)
     # A sliding layer sees the same distances at any length, so only the others are scaled.
@@ -18,15 +18,13 @@ def extend_context(config: Any, recipe: Recipe) -> None:
     context = _context(config, chosen)
     if recipe.rope_type is None and recipe.rope_factor is None and recipe.rope_theta is None:
         if context is not None and recipe.max_length > context:
-            remedy = (
-                f"set rope_type yarn and rope_factor {recipe.max_length / context:.4g}, or rope_theta, or "
-                if chosen
-                else ""
-            )
-            raise UserError(
-                f"max_length {recipe.max_length} is beyond the model's context of {context} tokens; "
-                f"{remedy}lower max_length"
-            )
+            beyond = f"max_length {recipe.max_length} is beyond the model's context of {context} tokens"
+            if not chosen:
+                raise UserError(f"{beyond}; lower max_length")
+            if not may_exceed:
+                scaling = f"rope_type yarn and rope_factor {recipe.max_length / context:.4g}"
+                raise UserError(f"{beyond}; set {scaling}, or rope_theta, or lower max_length")
+            say_once(beyond)
         return
     if not chosen or context is None:
         raise UserError(f"rope_type, rope_factor and rope_theta need a model with RoPE; {config.model_type} has none")
@@ -40,10 +38,10 @@ def extend_context(config: Any, recipe: Recipe) -> None:
         config.max_position_embeddings = max(config.max_position_embeddings, recipe.max_length)
     reach = _context(config, chosen)
     if reach is not None and recipe.max_length > reach:
-        raise UserError(
-            f"max_length {recipe.max_length} is beyond the {reach} tokens that these RoPE settings reach; "
-            "raise rope_factor under a rope_type that scales, or lower max_length"
-        )
+        beyond = f"max_length {recipe.max_length} is beyond the {reach} tokens that these RoPE settings reach"
+        if not may_exceed:
+            raise UserError(f"{beyond}; raise rope_factor under a rope_type that scales, or lower max_length")
+        say_once(beyond)
     if all(parameters["rope_type"] != "dynamic" for parameters in chosen):  # dynamic RoPE scales from this length
         config.max_position_embeddings = reach
 
@@ -51,9 +49,10 @@ def extend_context(config: Any, recipe: Recipe) -> None:
 def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
     former = parameters["rope_type"]
     kind = recipe.rope_type or former
-    if kind in ("default", "longrope") and recipe.rope_factor is not None:
-        raise UserError("rope_factor needs a rope_type: linear, dynamic, yarn or llama3")
-    unscaled, former_factor = _unscaled_context(config, parameters), parameters.get("factor") or 1.0
+    if kind == "default" and recipe.rope_factor is not None:
+        raise UserError("rope_factor needs a rope_type: linear, dynamic, yarn, llama3 or longrope")
+    unscaled = _unscaled_context(config, parameters)
+    former_factor = parameters.get("factor") or config.max_position_embeddings / unscaled
     if kind != former:
         if former != "default":
             say_once(f"rope_type {kind} replaces the {former} scaling that the model was trained with")
@@ -61,12 +60,30 @@ def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
             del parameters[name]
         parameters |= {"rope_type": kind, **(_LLAMA3_BAND if kind == "llama3" else {})}
         config.max_position_embeddings, former_factor = unscaled, 1.0
-    if kind != "default":
-        parameters["factor"] = float(recipe.rope_factor or max(recipe.max_length / unscaled, former_factor))
-    if kind in ("yarn", "llama3"):
+    factor = float(recipe.rope_factor or max(recipe.max_length / unscaled, former_factor))
+    # Phi-3 keeps the unscaled context outside, where it takes precedence, and works the factor out from it.
+    like_phi3 = hasattr(config, "original_max_position_embeddings")
+    if kind != "default" and not (kind == "longrope" and like_phi3 and "factor" not in parameters):
+        parameters["factor"] = factor
+    if kind in ("yarn", "llama3", "longrope"):
         parameters["original_max_position_embeddings"] = unscaled
-    if kind == "linear":  # so that the unscaled context can be found again from the saved config
-        config.max_position_embeddings = round(unscaled * parameters["factor"])
+        if like_phi3:
+            config.original_max_position_embeddings = unscaled
+    if kind == "longrope":
+        _set_longrope_factors(parameters, config, recipe, factor / former_factor)
+    if kind in ("linear", "longrope"):  # so that the factor and the unscaled context can be found again
+        config.max_position_embeddings = round(unscaled * factor)
+
+
+def _set_longrope_factors(parameters: dict[str, Any], config: Any, recipe: Recipe, growth: float) -> None:
+    """With no searched factors, the fastest frequency stays and the slowest stretches with the context."""
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    count = int(head_dim * parameters.get("partial_rotary_factor", 1.0)) // 2
+    if recipe.rope_long_factor is not None and len(recipe.rope_long_factor) != count:
+        raise UserError(f"rope_long_factor has {len(recipe.rope_long_factor)} numbers for {count} frequencies")
+    former = parameters.get("long_factor", parameters.setdefault("short_factor", [1.0] * count))
+    stretched = [factor * growth ** (place / (count - 1)) for place, factor in enumerate(former)]
+    parameters["long_factor"] = recipe.rope_long_factor or stretched
 
 
 def _unscaled_context(config: Any, parameters: dict[str, Any]) -> int:

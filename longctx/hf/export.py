@@ -10,6 +10,7 @@ import torch
 from peft import PeftModel
 from transformers import GenerationConfig
 
+from longctx.hf.legacy_rope import add_legacy_rope_keys
 from longctx.hf.patch import unpatch
 
 
@@ -30,6 +31,7 @@ def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path) -> 
     generation, model.generation_config = model.generation_config, GenerationConfig()
     with _replacing(output_dir / "final") as folder:
         model.save_pretrained(folder)
+        add_legacy_rope_keys(model.config, folder / "config.json")
         generation.to_json_file(folder / "generation_config.json")
         if tokenizer is not None:
             tokenizer.model_max_length = max(tokenizer.model_max_length, _context(model))

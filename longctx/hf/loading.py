@@ -22,7 +22,7 @@ from longctx.hf.patch import patch
 from longctx.hf.support import token_mixers_in_model
 
 
-def load_config(recipe: Recipe) -> Any:
+def load_config(recipe: Recipe, *, may_exceed: bool = False) -> Any:
     source = _source(recipe)
     path = Path(source)
     if path.exists() and not (path / "config.json").is_file():
@@ -31,8 +31,8 @@ def load_config(recipe: Recipe) -> Any:
         raise UserError(f"model_name_or_path {source} does not exist")
     with blaming(f"model_name_or_path {source} is neither a model's folder nor a model that the Hub gives us"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
-    extend_context(config.get_text_config(), recipe)
-    with blaming(f"{config.model_type} does not take these RoPE settings; try rope_theta alone"):
+    extend_context(config.get_text_config(), recipe, may_exceed=may_exceed)
+    with blaming(f"{config.model_type} does not take these RoPE settings; try rope_type longrope, or rope_theta alone"):
         config.get_text_config().validate()  # as saving will, when the run is over
     return config
 

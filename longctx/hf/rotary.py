@@ -59,6 +59,9 @@ class RotaryForward:
             raise NotImplementedError("longctx cannot choose length-dependent RoPE for multimodal position_ids")
 
         def tables(selected: Tensor, length: int) -> list[Tensor]:
+            # With RoPE by layer type, transformers 5.17 fails on finding LongRoPE's own cached frequencies.
+            for name in [name for name in vars(rotary) if name.endswith("attention_long_inv_freq")]:
+                delattr(rotary, name)
             # One more position tells RoPE the length, which a shard of the document does not show.
             positions = functional.pad(position_ids * selected, (0, 1), value=length - 1)
             return [table[:, :-1] for table in stock(x, positions, *rest, **kwargs)]

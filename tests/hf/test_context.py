@@ -8,6 +8,11 @@ from longctx.hf.loading import load_model
 from tests.hf.models import tiny_config
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
+LONGROPE = {
+    "original_max_position_embeddings": 256,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4 ** (place / 3) for place in range(4)],
+}
 
 
 def extended(config, max_length=1024, **keys):
@@ -28,6 +33,7 @@ def frequencies(config):
         ("dynamic", {}, 256),
         ("yarn", {"original_max_position_embeddings": 256}, 1024),
         ("llama3", LLAMA3, 1024),
+        ("longrope", LONGROPE, 1024),
     ],
 )
 def test_scaling_is_transformers_own_and_keeps_theta(kind, others, context, factor):
@@ -42,6 +48,16 @@ def test_scaling_is_transformers_own_and_keeps_theta(kind, others, context, fact
 def test_extending_twice_equals_extending_once(kind):
     twice = extended(extended(extended(tiny_config(), 512, rope_type=kind), 512), rope_factor=4)
     assert twice.to_dict() == extended(tiny_config(), rope_type=kind).to_dict()
+
+
+def test_longrope_stretches_a_models_own_factors_or_takes_searched_ones():
+    config = extended(tiny_config("longrope", max_position_embeddings=48), 384, rope_factor=32)
+    assert config.rope_parameters["long_factor"] == pytest.approx([2, 6, 16, 40])
+    assert (config.rope_parameters["short_factor"], config.max_position_embeddings) == ([1.0, 1.1, 1.2, 1.3], 384)
+    searched = extended(tiny_config(), rope_type="longrope", rope_long_factor=[1, 2, 3, 5])
+    assert searched.rope_parameters["long_factor"] == [1, 2, 3, 5]
+    with pytest.raises(UserError, match="2 numbers for 4 frequencies"):
+        extended(tiny_config(), rope_type="longrope", rope_long_factor=[1, 2])
 
 
 def test_a_new_theta_covers_max_length():
