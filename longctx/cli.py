@@ -47,6 +47,12 @@ def _run_recipe(arguments: argparse.Namespace) -> None:
             print("There is no GPU, so this is the recipe quickstart-cpu.", file=sys.stderr)
             recipe = load_recipe("quickstart-cpu", flags)
 
+    if arguments.command == "data":
+        from longctx.train.inputs import show_data
+
+        show_data(recipe)
+        return
+
     from longctx.train.launch import launch, needs_launching
 
     if needs_launching(recipe):
@@ -76,8 +82,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="longctx", description="Train Hugging Face language models on long documents.")
     parser.add_argument("--version", action="version", version=_version())
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
-    commands = parser.add_subparsers(dest="command", metavar="{train,check,recipes}", required=True)
-    purposes = {"train": "fine-tune a model", "check": "show that a recipe's set-up gives the gradient of one process"}
+    commands = parser.add_subparsers(dest="command", metavar="{train,data,check,recipes}", required=True)
+    purposes = {
+        "train": "fine-tune a model",
+        "data": "show what a recipe makes of its data",
+        "check": "show that a recipe's set-up gives the gradient of one process",
+    }
     for name, purpose in purposes.items():
         usage = f"longctx {name} [RECIPE] [--key value ...]"
         _add_recipe_arguments(commands.add_parser(name, help=purpose, usage=usage, allow_abbrev=False))

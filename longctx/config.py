@@ -4,9 +4,15 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 FORMAT_VERSION = 1
+COLUMNS = (
+    "text", "messages", "conversations", "tools", "system", "chat_template_kwargs", "prompt", "completion",
+    "instruction", "input", "output", "history", "input_ids", "labels", "attention_mask", "position_ids",
+)  # fmt: skip
+
+T = TypeVar("T")
 
 
 class UserError(ValueError):
@@ -27,16 +33,37 @@ def _key(default: Any, meaning: str, **bounds: float) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Source:
+    """An entry of `dataset` that says more than a path."""
+
+    path: str = _key("", "a file, a folder, a pattern, or a name on the Hub")
+    subset: str | None = _key(None, "a configuration on the Hub, or a word in the paths of a folder's files")
+    split: str | None = _key(None, "likewise; on the Hub, train unless given")
+    format: Literal["text", "jsonl", "json", "csv", "parquet", "arrow"] | None = _key(None, "whatever the files' names")
+    columns: dict[str, str] | None = _key(None, "in place of the recipe's")
+    weight: float | None = _key(None, "its share of the tokens, relative to the others'", above=0)
+    max_tokens: int | None = _key(None, "stop reading here", least=1)
+
+    def __post_init__(self) -> None:
+        _check_keys(self)
+        if not self.path:
+            raise UserError("a dataset needs a path")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     model_name_or_path: str = _key("", "a model's folder, or its name on the Hugging Face Hub")
     random_init: bool = _key(False, "start from random weights; needs only the model's config.json")
     dtype: Literal["bfloat16", "float32"] | None = _key(None, "bfloat16 on a GPU and float32 on a CPU unless given")
     trust_remote_code: bool = _key(False, "allow the model's repository to run its own Python code")
 
-    dataset: str | list[str] = _key("", "files, folders or patterns of text files and JSON Lines")
+    dataset: str | Source | list[str | Source] = _key("", "files, folders, patterns or names on the Hub")
+    columns: dict[str, str] | None = _key(None, "your names for the columns, as in {text: body}")
+    chat_template: str | None = _key(None, "a Jinja file or text, or a model to take it from; the model's unless given")
+    streaming: bool = _key(False, "read, and download, only as much as max_steps needs")
     max_length: int = _key(32768, "tokens in a row", least=2)
     packing: bool = _key(True, "fill each row with several documents, which do not see each other")
-    overlong: Literal["error", "drop", "truncate"] = _key("error", "what to do with input_ids beyond max_length")
+    overlong: Literal["error", "drop", "truncate"] = _key("error", "what to do with a row beyond max_length")
 
     output_dir: str = _key("runs/longctx", "where the run is written")
     overwrite_output_dir: bool = _key(False, "replace an earlier run in output_dir")
@@ -87,8 +114,7 @@ class Recipe:
     format_version: int = _key(FORMAT_VERSION, "the version of the recipe format", least=1)
 
     def __post_init__(self) -> None:
-        for key in fields(self):
-            _check_range(key.name, getattr(self, key.name), key.metadata)
+        _check_keys(self)
         for name in ("model_name_or_path", "output_dir", "lora_target_modules"):
             if not getattr(self, name):
                 raise UserError(f"{name} is not set; give it in the recipe or as --{name}")
@@ -96,6 +122,8 @@ class Recipe:
             for key in fields(self):
                 if key.name.startswith("lora_") and getattr(self, key.name) != key.default:
                     raise UserError(f"{key.name} is set but lora_r is not, so every weight would train; set lora_r")
+        if self.streaming and not self.max_steps and not all(_is_limited(entry) for entry in as_list(self.dataset)):
+            raise UserError("streaming needs max_steps, or a max_tokens for each dataset")
         if self.rope_long_factor is not None and self.rope_type != "longrope":
             raise UserError("rope_long_factor needs rope_type longrope")
         if self.warmup_steps > 1 and self.warmup_steps % 1:
@@ -104,8 +132,21 @@ class Recipe:
             raise UserError("lr_scheduler_type constant has no warmup; use constant_with_warmup, or warmup_steps 0")
 
 
-def as_list(value: str | list[str] | None) -> list[str]:
-    return [value] if isinstance(value, str) else value or []
+def as_list(value: T | list[T] | None) -> list[T]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _is_limited(entry: object) -> bool:
+    return isinstance(entry, Source) and entry.max_tokens is not None
+
+
+def _check_keys(keys: Source | Recipe) -> None:
+    for key in fields(keys):
+        _check_range(key.name, getattr(keys, key.name), key.metadata)
+    if unknown := [role for role in keys.columns or () if role not in COLUMNS]:
+        raise UserError(
+            f"columns goes from longctx's names to yours, and {unknown[0]!r} is none of {', '.join(COLUMNS)}"
+        )
 
 
 def _check_range(name: str, value: Any, bounds: Any) -> None:

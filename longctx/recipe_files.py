@@ -1,5 +1,6 @@
 """Finding, reading and writing recipes."""
 
+import contextlib
 import difflib
 import typing
 from collections.abc import Iterable
@@ -10,9 +11,10 @@ from typing import Any, Literal
 import jsonargparse
 import yaml
 
-from longctx.config import FORMAT_VERSION, Recipe, UserError
+from longctx.config import FORMAT_VERSION, Recipe, Source, UserError
 
 KEYS = {key.name: key for key in fields(Recipe)}
+_SOURCE_KEYS = {key.name: key for key in fields(Source)}
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -29,8 +31,7 @@ def load_recipe(name: str | None, flags: dict[str, Any]) -> Recipe:
     if name is not None:
         path = _find(name)
         settings = {"output_dir": f"runs/{path.stem}", **_read(path)}
-    settings |= flags
-    return Recipe(**{key: _typed(key, value) for key, value in settings.items()})
+    return Recipe(**settings | {key: _typed(key, value) for key, value in flags.items()})
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
@@ -46,8 +47,10 @@ def describe_type(hint: Any) -> str:
     if typing.get_origin(hint) is Literal:
         return ", ".join(typing.get_args(hint))
     if typing.get_origin(hint) is list:
-        return f"a list, each {describe_type(typing.get_args(hint)[0])}"
-    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+        item = typing.get_args(hint)[0]
+        return f"a list of: {describe_type(item)}" if typing.get_origin(item) is Literal else "a list"
+    words: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+    words |= {Source: "{path: ..., ...}", dict[str, str]: "{name: value, ...}"}
     return words.get(hint) or " or ".join(describe_type(h) for h in typing.get_args(hint) if h is not type(None))
 
 
@@ -83,28 +86,59 @@ def _read(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _as_text(node: yaml.Node, nested: bool = False) -> Any:
+def _as_text(node: Any, depth: int = 0) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
-    if isinstance(node, yaml.SequenceNode) and not nested:
-        return [_as_text(item, nested=True) for item in node.value]
-    raise UserError("keys are flat: a value is text, a number or a list of those")
+    if depth > 2:  # the columns of a dataset in a list are the deepest; an alias could go on for ever
+        raise UserError("this value is nested too deeply")
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_text(item, depth + 1) for item in node.value]
+    mapping = {str(key.value): _as_text(value, depth + 1) for key, value in node.value}
+    if len(mapping) < len(node.value):
+        raise UserError("a key is given twice")
+    return mapping
 
 
 def _typed(name: str, value: Any) -> Any:
+    if name not in KEYS and isinstance(value, dict):
+        raise UserError(f"keys are flat, and {name} is none; `longctx train --help` lists them")
     if name not in KEYS:
         raise unknown_key(name)
     hint = KEYS[name].type
+    if Source in typing.get_args(hint) and value not in (None, "null"):
+        return [_source(name, entry) for entry in value] if isinstance(value, list) else _source(name, value)
+    typed = _converted(name, hint, _from_flag(name, value) if name == "columns" else value)
+    if name == "format_version" and typed > FORMAT_VERSION:
+        raise UserError(f"format_version is {typed}; upgrade longctx, which reads up to {FORMAT_VERSION}")
+    return typed
+
+
+def _source(name: str, entry: Any) -> str | Source:
+    entry = _from_flag(name, entry)
+    if not isinstance(entry, dict):
+        return _converted(name, str, entry)
+    if unknown := [key for key in entry if key not in _SOURCE_KEYS]:
+        raise UserError(f"{name} has no key {unknown[0]!r}; it takes {', '.join(_SOURCE_KEYS)}")
+    return Source(**{key: _converted(f"{name}'s {key}", _SOURCE_KEYS[key].type, v) for key, v in entry.items()})
+
+
+def _from_flag(name: str, value: Any) -> Any:
+    """On the command line a mapping is one argument, written as in YAML."""
+    if not isinstance(value, str) or not value.startswith("{") or Path(value[:200]).exists():
+        return value
+    try:
+        return _as_text(yaml.compose(value, yaml.SafeLoader))
+    except yaml.YAMLError:
+        raise UserError(f"{name}: {value!r} is not a mapping such as '{{name: value, name: value}}'") from None
+
+
+def _converted(name: str, hint: Any, value: Any) -> Any:
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=hint)
-    try:
+    with contextlib.suppress(jsonargparse.ArgumentError):
         typed = parser.parse_object({"value": value}).value
-        if name == "format_version" and typed and typed > FORMAT_VERSION:
-            raise UserError(f"format_version is {typed}; upgrade longctx, which reads up to {FORMAT_VERSION}")
         if typed is not None or type(None) in typing.get_args(hint):
             return typed
-    except jsonargparse.ArgumentError:
-        pass
     raise UserError(f"{name} takes {describe_type(hint)}, not {'nothing' if value is None else repr(value)}")
 
 

@@ -23,10 +23,10 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, set_seed
 
-from longctx.config import Recipe, as_list
-from longctx.data.corpus import Corpus
+from longctx.config import Recipe, Source
 from longctx.data.documents import Encoder
-from longctx.data.sources import find_files, read_records
+from longctx.data.mix import Mix
+from longctx.data.sources import find_files, find_sources
 from longctx.data.steps import Steps
 from longctx.recipe_files import load_recipe, save_recipe
 
@@ -43,8 +43,8 @@ LLAMA_8B = {
 def real_tokens(tokenizer_name: str, count: int) -> list[int]:
     """Python's standard library as one long text, repeated if it is too short."""
     tokenizer, tokens = AutoTokenizer.from_pretrained(tokenizer_name), []
-    for file in itertools.cycle(find_files(["stdlib:*.py"])):
-        tokens += tokenizer(next(read_records(file)).fields["text"], verbose=False).input_ids
+    for file in itertools.cycle(find_files(Source(path="stdlib:*.py"))):
+        tokens += tokenizer(file.read_text(encoding="utf-8-sig"), verbose=False).input_ids
         if len(tokens) >= count:
             break
     return tokens
@@ -58,7 +58,7 @@ def train_peer(stack: str, recipe: Recipe) -> None:
         apply_liger_kernel_to_llama()
     config = LlamaConfig.from_pretrained(recipe.model_name_or_path)
     encoder = Encoder(None, config.vocab_size, recipe.max_length, "error")
-    steps = Steps(Corpus(find_files(as_list(recipe.dataset)), encoder), recipe)
+    steps = Steps(Mix.read(find_sources(recipe), encoder, recipe), recipe)
     set_seed(recipe.seed)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from longctx.cli import main
-from longctx.config import UserError
+from longctx.config import Source, UserError
 from longctx.recipe_files import KEYS, load_recipe, save_recipe, shipped_recipes
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +40,38 @@ def test_a_saved_recipe_reads_back(read, tmp_path, name):
     save_recipe(recipe, tmp_path / "saved.yaml")
     assert load_recipe(str(tmp_path / "saved.yaml"), {}) == recipe
     assert (recipe.output_dir, recipe.dataset) == (name, [name, "b"])
+
+
+def test_datasets_and_columns_read_alike_from_a_file_and_from_flags(read, tmp_path):
+    listed = "dataset:\n  - a.txt\n  - path: 2024\n    weight: 2e-1\n    columns: {text: no}\ncolumns:\n  text: body"
+    recipe = read(CLEAN.replace("dataset: d", listed))
+    assert recipe.dataset == ["a.txt", Source(path="2024", weight=0.2, columns={"text": "no"})]
+    flags = {"dataset": ["a.txt", "{path: 2024, weight: 2e-1, columns: {text: no}}"], "columns": "{text: body}"}
+    assert read(CLEAN, **flags) == recipe
+    save_recipe(recipe, tmp_path / "saved.yaml")
+    assert load_recipe(str(tmp_path / "saved.yaml"), {}) == recipe
+
+
+@pytest.mark.parametrize("template", ["{{ x }}", "{% if a %}\n{{ a: 1 }}{% endif %}\n"])
+def test_a_chat_template_stays_text(read, template):
+    assert read(CLEAN, chat_template=template).chat_template == template
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"dataset": "{path: a, wieght: 2}"}, "no key 'wieght'"),
+        ({"dataset": "{weight: 2}"}, "needs a path"),
+        ({"dataset": "{path: a, weight: 0}"}, "above 0"),
+        ({"dataset": "{path: a"}, "not a mapping"),
+        ({"columns": "{body: text}"}, "from longctx's names to yours"),
+        ({"columns": "body"}, "columns takes {name: value"),
+        ({"streaming": True}, "needs max_steps"),
+    ],
+)
+def test_mistakes_about_data_are_named(read, flags, message):
+    with pytest.raises(UserError, match=message):
+        read(CLEAN, **flags)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""From a user's files to batches: sources, documents, packed rows, steps."""
+"""From a user's files to batches: sources, records, documents, packed rows, steps."""

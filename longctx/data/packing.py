@@ -1,4 +1,4 @@
-"""Filling rows with whole documents."""
+"""Filling rows with whole documents, and dealing rows to ranks."""
 
 import bisect
 from collections import defaultdict
@@ -28,3 +28,20 @@ def pack(lengths: np.ndarray, max_length: int) -> list[list[int]]:
             bisect.insort(rooms, room - length)
         rows_by_room[room - length].append(row)
     return rows
+
+
+def deal(costs: list[int], ranks: int) -> list[list[int]]:
+    """Each rank's rows, as many as the others' and about as costly, with the costliest first.
+
+    Sharded engines meet after every micro-batch, so each round of dealing takes rows that cost about the same.
+    """
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    totals = [0] * ranks
+    by_cost = sorted(range(len(costs)), key=lambda row: -costs[row])
+    for first in range(0, len(costs), ranks):
+        for rank, row in zip(
+            sorted(range(ranks), key=totals.__getitem__), by_cost[first : first + ranks], strict=False
+        ):
+            hands[rank].append(row)
+            totals[rank] += costs[row]
+    return hands

@@ -1,57 +1,132 @@
-"""Finding a dataset's files, and reading them as records that know where they came from."""
+"""Finding a dataset: as files on this machine, or on the Hub."""
 
+import dataclasses
 import glob
-import json
+import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from longctx.config import UserError
+import datasets
+
+from longctx.config import Recipe, Source, UserError, as_list, blaming
+from longctx.data.formats import Record, format_of, read_records, without_nulls
+from longctx.data.rows import columns_to_read
 
 STDLIB = "stdlib:"
-_JSON_LINES = {".jl", ".jsonl", ".jsonlines", ".ndjson"}
-# Some of these would decode as text, and then be learned as one long document of markup.
-_NOT_READ = {".arrow", ".bz2", ".csv", ".gz", ".json", ".parquet", ".tsv", ".xz", ".zip", ".zst"}
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(state|dataset_(infos?|dict))\.json", re.IGNORECASE)
+_HELD_OUT = {"dev", "eval", "test", "val", "valid", "validation"}
+_HUB_NAME = re.compile(r"\w[\w-]*(/\w[\w.-]*)?")
 
 
-class Record(NamedTuple):
-    origin: str
-    fields: dict[str, Any]
+class Files:
+    def __init__(self, source: Source, files: list[Path]) -> None:
+        self.source = source
+        self._files = {file: source.format or format_of(file) for file in files}
+        stats = [file.stat() for file in files]
+        self.version = [(str(f.resolve()), s.st_size, s.st_mtime_ns) for f, s in zip(files, stats, strict=True)]
+        self.size: int | None = sum(stat.st_size for stat in stats)
+        self.position = 0  # how much of `size` has been read
+
+    def records(self) -> Iterator[Record]:
+        wanted, done = columns_to_read(self.source.columns), 0
+        for file, form in self._files.items():
+            with file.open("rb") as raw:
+                for record in read_records(file, raw, form, wanted):
+                    self.position = done + raw.tell()
+                    yield record
+            done += file.stat().st_size
 
 
-def find_files(sources: list[str]) -> list[Path]:
-    """Each source is a file, a folder, a pattern, or `stdlib:` and a pattern in Python's standard library."""
-    if not any(sources):
-        raise UserError("dataset is not set; give it in the recipe or as --dataset")
-    files: dict[Path, Path] = {}  # by real path, so that none counts twice
-    for source in sources:
-        path = Path(source).expanduser()
-        if source.startswith(STDLIB):
-            path = Path(glob.escape(sysconfig.get_path("stdlib")), source.removeprefix(STDLIB))
-        matches = [path] if source and path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
-        found = [file for match in matches if source for file in _visible_files(match)]
-        if not found:
-            raise UserError(f"dataset {source!r} " + ("holds no files" if path.is_dir() else "does not exist"))
-        files |= {file.resolve(): file for file in found}
-    for file in files.values():
-        if file.suffix.lower() in _NOT_READ:
-            raise UserError(f"{file}: {file.suffix} files are not supported; use text files or JSON Lines (.jsonl)")
-    return list(files.values())
+class Hub:
+    def __init__(self, source: Source, streaming: bool, key: str) -> None:
+        self.source, self._name = source, f"{key} {source.path!r}"
+        with blaming(f"{self._name} does not exist here, and the Hub does not give it to us"):
+            builder = datasets.load_dataset_builder(source.path, source.subset)
+        if source.split is None and key != "dataset":
+            raise UserError(f"{self._name} needs a split, as in {{path: {source.path}, split: test}}")
+        split = source.split or "train"
+        self.version = builder.cache_dir  # it holds the dataset's commit
+        with blaming(f"cannot load {self._name}"):
+            if not streaming:
+                builder.download_and_prepare()
+            self._rows = builder.as_streaming_dataset(split) if streaming else builder.as_dataset(split)
+        self.size = None if streaming else len(self._rows)
+        self.position = 0
+
+    def records(self) -> Iterator[Record]:
+        wanted, rows = columns_to_read(self.source.columns), self._rows
+        unread = dict.fromkeys(rows.column_names or ())
+        if read := [name for name in unread if name.strip().lower() in wanted]:
+            rows = rows.select_columns(read)  # images and audio would be decoded
+        with blaming(f"cannot read {self._name}"):
+            for self.position, row in enumerate(rows, 1):
+                yield Record(f"{self.source.path}, row {self.position}", unread | without_nulls(row))
 
 
-def read_records(file: Path) -> Iterator[Record]:
-    """A text file is one record, and so is each line of JSON Lines."""
-    try:
-        with file.open(encoding="utf-8-sig") as lines:
-            if _JSON_LINES.isdisjoint(suffix.lower() for suffix in file.suffixes):
-                yield Record(str(file), {"text": _without_nul(lines.read(), file)})
-                return
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield _json_record(_without_nul(line, file), f"{file}, line {number}")
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+def find_sources(recipe: Recipe, key: str = "dataset") -> list[Files | Hub]:
+    entries = as_list(getattr(recipe, key))
+    if not any(entries):
+        raise UserError(f"{key} is not set; give it in the recipe or as --{key}")
+    found: list[Files | Hub] = []
+    taken: set[tuple[Path, str]] = set()
+    for entry in entries:
+        source = Source(path=entry) if isinstance(entry, str) else entry
+        source = dataclasses.replace(source, columns=source.columns or recipe.columns)
+        if _is_hub_name(source.path):
+            found.append(Hub(source, recipe.streaming, key))
+            continue
+        # Patterns may overlap, and no file is to count twice.
+        files = {(file.resolve(), str(source.columns)): file for file in find_files(source, key)}
+        if new := [file for identity, file in files.items() if identity not in taken or source.weight]:
+            found.append(Files(source, new))
+        taken.update(files)
+    return found
+
+
+def find_files(source: Source, key: str = "dataset") -> list[Path]:
+    """The path is a file, a folder, a pattern, or `stdlib:` and a pattern in Python's standard library."""
+    name, path = f"{key} {source.path!r}", Path(source.path).expanduser()
+    if source.path.startswith(STDLIB):
+        path = Path(glob.escape(sysconfig.get_path("stdlib")), source.path.removeprefix(STDLIB))
+    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
+    files = list(dict.fromkeys(file for match in matches for file in _visible_files(match)))
+    if not files:
+        raise UserError(f"{name} " + ("holds no files" if path.is_dir() else "does not exist"))
+    if path.is_dir():
+        return _chosen(files, path, source, name)
+    if source.split or source.subset:
+        raise UserError(f"{name}: only a folder or a dataset on the Hub has splits and subsets")
+    return files
+
+
+def _chosen(files: list[Path], folder: Path, source: Source, name: str) -> list[Path]:
+    """In a folder, a split or a subset is a word of the files' paths, as in `en/train-00000.parquet`."""
+
+    def named(word: str, file: Path) -> Any:
+        return re.search(rf"(?<![a-z]){re.escape(word.lower())}(?![a-z])", str(file.relative_to(folder)).lower())
+
+    if source.format != "text" and any(source.format or format_of(file) for file in files):
+        files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
+    for word in filter(None, (source.subset, source.split)):
+        if not (files := [file for file in files if named(word, file)]):
+            raise UserError(f"{name} has no file with {word} in its path")
+    tables = [file for file in files if source.split is None and source.format != "text" and format_of(file)]
+    held_out = next((file for file in tables for word in _HELD_OUT if named(word, file)), None)
+    if held_out and any(named("train", file) for file in tables if file != held_out):
+        raise UserError(
+            f"{name} holds several splits, such as {held_out.relative_to(folder)}; "
+            f"choose one, as in {{path: {source.path}, split: train}}"
+        )
+    return files
+
+
+def _is_hub_name(name: str) -> bool:
+    path = Path(name)
+    if path.exists() or not _HUB_NAME.fullmatch(name):
+        return False
+    return not Path(path.parts[0]).exists() and path.suffix.lower() != ".txt" and format_of(path) is None
 
 
 def _visible_files(path: Path) -> list[Path]:
@@ -59,19 +134,3 @@ def _visible_files(path: Path) -> list[Path]:
         return [path]
     children = (child for child in sorted(path.iterdir()) if not child.name.startswith((".", "__pycache__")))
     return [file for child in children for file in _visible_files(child)]
-
-
-def _without_nul(text: str, file: Path) -> str:
-    if "\0" in text:
-        raise UserError(f"{file} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")
-    return text
-
-
-def _json_record(line: str, origin: str) -> Record:
-    try:
-        fields = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{origin}: not valid JSON at column {error.pos + 1}: {error.msg}") from None
-    if not isinstance(fields, dict):
-        raise UserError(f'{origin}: each line must be a JSON object, such as {{"text": "..."}}')
-    return Record(origin, fields)

@@ -1,6 +1,6 @@
 """Which rows each optimizer step takes, and the tensors that one rank makes of its share."""
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from longctx.config import Recipe
-from longctx.data.corpus import Corpus
 from longctx.data.documents import Document
-from longctx.data.packing import pack
+from longctx.data.mix import Mix
+from longctx.data.packing import deal
 from longctx_kernels.layers.cross_entropy import IGNORE
 
 # A rank with no rows left must still join the backward's collectives.
-_FILLER = Document(np.zeros(1, dtype=np.int64), None)
+FILLER = Document(np.zeros(1, dtype=np.int64), None)
 
 
 class MicroBatch(NamedTuple):
@@ -26,8 +26,10 @@ class MicroBatch(NamedTuple):
 
 
 class Step(NamedTuple):
+    number: int  # from 1
     micro_batches: list[MicroBatch]  # this rank's
-    documents: list[Document]  # all ranks'
+    documents: np.ndarray  # all ranks', by their numbers in the mix
+    lengths: np.ndarray  # of those
     targets: int  # on all ranks
     epoch: float  # once the step is done
 
@@ -35,38 +37,42 @@ class Step(NamedTuple):
 class Steps:
     """The order of rows follows from the seed and the data alone. An epoch's last step takes the rows left."""
 
-    def __init__(self, corpus: Corpus, recipe: Recipe, rank: int = 0, ranks: int = 1) -> None:
-        self.corpus, self._recipe, self._rank, self._ranks = corpus, recipe, rank, ranks
-        if recipe.packing:
-            self.rows = pack(corpus.lengths, recipe.max_length)
-        else:
-            self.rows = [[document] for document in np.flatnonzero(corpus.lengths).tolist()]
-        self._rows_per_step = recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * ranks
+    def __init__(self, mix: Mix, recipe: Recipe, rank: int = 0, ranks: int = 1) -> None:
+        self.mix, self._recipe, self._rank, self._ranks = mix, recipe, rank, ranks
+        self.rows_per_step = recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * ranks
+        self._per_epoch = math.ceil(mix.rows_per_epoch / self.rows_per_step)
 
     def __len__(self) -> int:
-        per_epoch = math.ceil(len(self.rows) / self._rows_per_step)
-        return self._recipe.max_steps or math.ceil(self._recipe.num_train_epochs * per_epoch)
+        return self._recipe.max_steps or math.ceil(self._recipe.num_train_epochs * self._per_epoch)
 
     def __iter__(self) -> Iterator[Step]:
-        return itertools.islice(self._endless(), len(self))
+        return self.after(0)
 
-    def _endless(self) -> Iterator[Step]:
-        for epoch in itertools.count():
-            order = np.random.default_rng([self._recipe.seed, epoch]).permutation(len(self.rows))
-            for first in range(0, len(order), self._rows_per_step):
-                chosen = order[first : first + self._rows_per_step]
-                rows = [[self.corpus[document] for document in self.rows[row]] for row in chosen]
-                yield self._step(rows, epoch + (first + len(chosen)) / len(order))
+    def after(self, done: int) -> Iterator[Step]:
+        order_of = functools.lru_cache(1)(self.mix.order)
+        for index in range(done, len(self)):
+            epoch, place = divmod(index, self._per_epoch)
+            first = place * self.rows_per_step
+            rows = [self.mix.rows[row] for row in order_of(epoch)[first : first + self.rows_per_step]]
+            documents = np.concatenate(rows)
+            yield Step(
+                index + 1,
+                self._micro_batches(rows),
+                documents,
+                self.mix.lengths[documents],
+                int(self.mix.targets[documents].sum()),
+                epoch + (first + len(rows)) / self.mix.rows_per_epoch,
+            )
 
-    def _step(self, rows: list[list[Document]], epoch: float) -> Step:
+    def _micro_batches(self, rows: list[list[int]]) -> list[MicroBatch]:
         size = self._recipe.per_device_train_batch_size
-        own = rows[self._rank :: self._ranks]
+        pairs = [int(np.square(self.mix.lengths[row]).sum()) for row in rows]
+        own = deal(pairs, self._ranks)[self._rank]
         micro_batches = []
         for first in range(0, math.ceil(len(rows) / self._ranks), size):
-            documents = [document for row in own[first : first + size] for document in row] or [_FILLER]
-            micro_batches.append(MicroBatch(self._inputs(documents), sum(d.targets for d in documents)))
-        everyones = [document for row in rows for document in row]
-        return Step(micro_batches, everyones, sum(document.targets for document in everyones), epoch)
+            documents = [self.mix[document] for row in own[first : first + size] for document in rows[row]]
+            micro_batches.append(MicroBatch(self._inputs(documents or [FILLER]), sum(d.targets for d in documents)))
+        return micro_batches
 
     def _inputs(self, documents: list[Document]) -> dict[str, Tensor]:
         ids = [torch.tensor(document.input_ids, dtype=torch.int64) for document in documents]

@@ -10,11 +10,12 @@ import torch
 from peft import PeftModel
 from transformers import GenerationConfig
 
+from longctx.config import as_list
 from longctx.hf.legacy_rope import add_legacy_rope_keys
 from longctx.hf.patch import unpatch
 
 
-def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path) -> None:
+def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path, stop_token: int | None = None) -> None:
     """Write `final/`, and after LoRA `adapter/` beside it. The model cannot train afterwards."""
     unpatch(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -29,6 +30,9 @@ def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path) -> 
         parameter.data = parameter.data.to(dtype)
     # transformers loads generation settings that it refuses to save, which must not cost the weights.
     generation, model.generation_config = model.generation_config, GenerationConfig()
+    stops = as_list(generation.eos_token_id)
+    if stop_token is not None and stop_token not in stops:  # a base model that has just learned to end its turn
+        generation.eos_token_id = [*stops, stop_token]
     with _replacing(output_dir / "final") as folder:
         model.save_pretrained(folder)
         add_legacy_rope_keys(model.config, folder / "config.json")

@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 from transformers.initialization import no_init_weights
 
 from longctx.config import Recipe, UserError, as_list, blaming
@@ -23,7 +23,7 @@ from longctx.hf.support import token_mixers_in_model
 
 
 def load_config(recipe: Recipe, *, may_exceed: bool = False) -> Any:
-    source = _source(recipe)
+    source = model_source(recipe)
     path = Path(source)
     if path.exists() and not (path / "config.json").is_file():
         raise UserError(f"model_name_or_path {source} must be a folder that holds a config.json")
@@ -35,18 +35,6 @@ def load_config(recipe: Recipe, *, may_exceed: bool = False) -> Any:
     with blaming(f"{config.model_type} does not take these RoPE settings; try rope_type longrope, or rope_theta alone"):
         config.get_text_config().validate()  # as saving will, when the run is over
     return config
-
-
-def load_tokenizer(recipe: Recipe) -> Any:
-    """None if the model has none, as is fine for rows of `input_ids`."""
-    source = _source(recipe)
-    tokenizer_files = ("tokenizer*", "vocab*", "*.model", "tekken.json")
-    if Path(source).is_dir() and not any(any(Path(source).glob(pattern)) for pattern in tokenizer_files):
-        return None
-    with blaming(f"cannot load the tokenizer of {source}"):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
-    # Without a vocabulary file, transformers may still build a tokenizer that knows only special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
 def rehearse(recipe: Recipe, config: Any) -> Any:
@@ -84,7 +72,7 @@ def load_weights(recipe: Recipe, config: Any, device: torch.device | None = None
             return AutoModelForCausalLM.from_config(config, **options)
     with blaming(f"cannot load the weights of {recipe.model_name_or_path} (random_init needs none)"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            _source(recipe), config=config, output_loading_info=True, device_map=device, **options
+            model_source(recipe), config=config, output_loading_info=True, device_map=device, **options
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{recipe.model_name_or_path} lacks {len(missing)} of its weights, such as {missing[0]}")
@@ -194,7 +182,7 @@ def _dtype(recipe: Recipe) -> torch.dtype:
     return getattr(torch, str(recipe.dtype))
 
 
-def _source(recipe: Recipe) -> str:
+def model_source(recipe: Recipe) -> str:
     name = recipe.model_name_or_path
     return str(Path(name).expanduser()) if name.startswith("~") else name
 

@@ -12,9 +12,11 @@ from safetensors.torch import save_model
 from torch import Tensor
 from transformers import AutoModelForCausalLM, set_seed
 
-from longctx.config import Recipe, UserError
-from longctx.data.corpus import Corpus
+from longctx.config import Recipe, Source, UserError
+from longctx.data.corpus import Corpus, Enough
 from longctx.data.documents import Encoder
+from longctx.data.mix import Mix
+from longctx.data.sources import Files
 from longctx.data.steps import Steps
 from longctx.hf.loading import load_config, make_trainable, rehearse
 from longctx.hf.shrink import shrunken
@@ -54,8 +56,9 @@ def check(recipe: Recipe) -> None:
         documents = _random_documents(rows, recipe.max_length, vocab)
         file = Path(folder, "rows.jsonl")
         file.write_text("".join(json.dumps({"input_ids": document.tolist()}) + "\n" for document in documents))
-        corpus = Corpus([file], Encoder(None, vocab, recipe.max_length, "error"), cache_dir=folder)
-        (step,) = Steps(corpus, recipe, world.parallel.data_rank, world.parallel.data_size)
+        encoder = Encoder(None, vocab, recipe.max_length, "error")
+        mix = Mix([Corpus(Files(Source(path="random documents"), [file]), encoder, Enough(), folder)], recipe)
+        (step,) = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
 
         engine = engine_class(recipe)(recipe, copy.deepcopy(config), world, 1)
         before = _weights(engine.whole_model())
@@ -68,7 +71,7 @@ def check(recipe: Recipe) -> None:
             )
             stock = make_trainable(stock, recipe)
             stock.load_state_dict(before, strict=False)
-            used = [torch.tensor(document.input_ids).long() for document in step.documents]
+            used = [torch.tensor(mix[document].input_ids).long() for document in step.documents.tolist()]
             _report(recipe, config, world, (loss, gradients), _each_alone(stock, used))
         world.accelerator.wait_for_everyone()
     world.leave()

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
@@ -38,9 +37,8 @@ class Meter:
     def lap(self, step: Step) -> dict[str, Any]:
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
-        lengths = np.array([len(document.input_ids) for document in step.documents])
-        seconds, tokens = time.perf_counter() - self._started, int(lengths.sum())
-        tflops = self._flops(lengths) / seconds / self._ranks / 1e12
+        seconds, tokens = time.perf_counter() - self._started, int(step.lengths.sum())
+        tflops = self._flops(step.lengths) / seconds / self._ranks / 1e12
         measured = {
             "epoch": step.epoch,
             "tokens": tokens,

@@ -8,22 +8,6 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from longctx.data.steps import Steps
-
-
-def describe_data(steps: Steps, max_length: int) -> str:
-    lengths, rows = steps.corpus.lengths, len(steps.rows)
-    text = (
-        f"{(lengths > 0).sum():,} documents, {lengths.sum():,} tokens, in {rows:,} rows of {max_length:,} "
-        f"({lengths.sum() / (rows * max_length):.0%} full); {len(steps):,} steps."
-    )
-    if steps.corpus.dropped_tokens:
-        text += (
-            f" {steps.corpus.dropped_tokens:,} tokens are left out as overlong or without a target, "
-            f"{(lengths == 0).sum():,} whole documents among them."
-        )
-    return text
-
 
 @contextlib.contextmanager
 def progress_display(total: int, enabled: bool) -> Iterator[Callable[[dict[str, Any]], None]]:

@@ -1,36 +1,13 @@
-import json
-
+import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from longctx.config import UserError
-from longctx.data.corpus import Corpus
-from longctx.data.documents import Encoder
-from longctx.data.sources import find_files
+from longctx.data import tokenising
+from longctx.data.documents import Fate
+from longctx.data.tokenising import Tokeniser
+from tests.data.loading import ids, lines, read, targets, texts
 from tests.tokenizer import character_tokenizer
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(files, max_length=16, overlong="error", tokenizer=None):
-        folder = tmp_path / f"data [{len(list(tmp_path.iterdir()))}]"
-        for name, content in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Corpus(find_files([str(folder)]), Encoder(tokenizer or character_tokenizer(), 97, max_length, overlong))
-
-    return load
-
-
-def ids(corpus):
-    return [corpus[i].input_ids.tolist() for i, length in enumerate(corpus.lengths) if length]
-
-
-def texts(corpus):
-    return ["".join(character_tokenizer().convert_ids_to_tokens(document)) for document in ids(corpus)]
-
-
-def lines(*rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def test_a_text_file_is_one_document_and_hidden_files_are_not_data(load):
@@ -47,19 +24,6 @@ def test_special_tokens_are_not_doubled(load):
     assert texts(load({"a.txt": "a"}, tokenizer=character_tokenizer("$A </s>"))) == ["a</s>"]
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"a.txt": "a\r\nb", "b.TXT": "\ufeffc"},
-        {"a.jsonl": '{"text": "a\\nb"}\n{"text": "c"}'},
-        {"a.jsonl.txt": '{"text": "a\\nb"}\n{"text": "c"}'},
-        {"A.JSONL": '\ufeff{"text": "a\\nb", "id": 1}\r\n\r\n{"id": [], "text": "c"}\r\n\r\n'},
-    ],
-)
-def test_as_users_save_it(load, files):
-    assert texts(load(files)) == ["<s>a\nb</s>", "<s>c</s>"]
-
-
 def test_input_ids_are_taken_as_given(load):
     rows = lines(
         {"input_ids": [5, 6, 7], "labels": [-100, -100, 7], "text": "ignored"},
@@ -69,13 +33,47 @@ def test_input_ids_are_taken_as_given(load):
     )
     corpus = load({"a.jsonl": rows})
     assert ids(corpus) == [[5, 6, 7], [8, 9], [10, 11], [12, 13]]
-    assert (corpus[0].labels.tolist(), corpus[1].labels, corpus.dropped_tokens) == ([-100, -100, 7], None, 2)
+    assert (corpus[0].labels.tolist(), corpus[1].labels) == ([-100, -100, 7], None)
+    assert corpus.corpora[0].dropped_tokens == 2
 
 
 @pytest.mark.parametrize(("overlong", "kept", "dropped"), [("drop", [], 5), ("truncate", [[1, 2, 3]], 2)])
 def test_overlong_rows(load, overlong, kept, dropped):
     corpus = load({"a.jsonl": lines({"input_ids": [1, 2, 3, 4, 5]}, {"input_ids": [6, 7]})}, 3, overlong)
-    assert (ids(corpus), corpus.dropped_tokens) == ([*kept, [6, 7]], dropped)
+    assert (ids(corpus), corpus.corpora[0].dropped_tokens) == ([*kept, [6, 7]], dropped)
+
+
+def test_rows_that_are_too_long_are_counted_before_they_are_refused(load):
+    rows = lines(*({"input_ids": [5] * length} for length in (3, 6, 4, 9)))
+    with pytest.raises(UserError, match=r"line 2: 6 tokens .* 2 of 4 documents, the longest with 9"):
+        load({"a.jsonl": rows}, max_length=4)
+
+
+def test_truncation_that_leaves_no_target_is_counted_as_such(load):
+    rows = lines({"prompt": "abcdef", "completion": "g"}, {"prompt": "a", "completion": "bcdef"})
+    (corpus,) = load({"a.jsonl": rows}, 4, "truncate").corpora
+    assert (corpus.fates.tolist(), corpus.dropped_tokens) == ([Fate.NO_TARGET, Fate.TRUNCATED], 9 + 4)
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "text", "trained"),
+    [
+        ({"prompt": "1+1=", "completion": 2, "text": "no"}, None, "<s>1+1=2</s>", "2</s>"),
+        ({"prompt": "<s>a", "completion": "b</s>"}, None, "<s>ab</s>", "b</s>"),
+        ({"prompt": "extra", "text": "a", "labels": 3}, None, "<s>a</s>", "a</s>"),
+        ({"Q": "a", "A": "b", "messages": 3}, {"prompt": "Q", "completion": "A"}, "<s>ab</s>", "b</s>"),
+        ({"prompt": "a", "completion": "b", "text": "c"}, {"text": "text"}, "<s>c</s>", "c</s>"),
+        (
+            {"instruction": "a", "input": "b", "output": "c", "text": "no"},
+            None,
+            "<s>### Instruction:\na\n\n### Input:\nb\n\n### Response:\nc</s>",
+            "c</s>",
+        ),
+    ],
+)
+def test_the_kind_of_row_is_recognised(load, row, columns, text, trained):
+    mix = load({"a.jsonl": lines(row)}, 99, columns=columns)
+    assert (texts(mix), targets(mix)) == ([text], [trained])
 
 
 @pytest.mark.parametrize(
@@ -83,12 +81,19 @@ def test_overlong_rows(load, overlong, kept, dropped):
     [
         ('{"text": "a",}', "not valid JSON"),
         ('["a"]', "JSON object"),
-        ('{"messages": []}', r"has messages \(list\)"),
-        ('{"text": null}', '"text" string'),
+        ('{"body": "a"}', "this has 'body'; name your own in `columns`"),
+        ('{"text": null}', "a row needs text"),
+        ('{"text": ["a"]}', "text must be a string"),
         ('{"text": "\\ud83d"}', "surrogate"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "set chat_template"),
+        ('{"messages": ["a"]}', "list of objects"),
+        ('{"messages": [{"content": "a"}]}', "needs a role"),
+        ('{"messages": [{"role": "user", "text": "a"}]}', "needs content"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
         ('{"input_ids": [1, 2], "completion_mask": [0, 1]}', "completion_mask"),
         ('{"input_ids": [1, 97]}', "holds 97"),
         ('{"input_ids": [1, 2.5]}', "whole numbers"),
+        ('{"input_ids": 7}', "whole numbers"),
         ('{"input_ids": [1, 2], "labels": [1]}', "1 labels for 2 input_ids"),
         ('{"input_ids": [1, 2], "labels": [1, -1]}', "labels holds -1"),
         ('{"input_ids": [1, 2], "position_ids": [3, 4]}', "position_ids"),
@@ -99,31 +104,31 @@ def test_a_broken_row_is_named_by_file_and_line(load, line, message):
         load({"a.jsonl": '{"text": "fine"}\n\n' + line})
 
 
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ({"a.txt": "é".encode("latin-1")}, "a.txt is not UTF-8"),
-        ({"a.txt": "text".encode("utf-16-le")}, "UTF-16"),
-        ({"a.CSV": "text\na"}, "not supported"),
-        ({"a.jsonl": "\n"}, "empty"),
-        ({"a.jsonl": lines({"input_ids": [1]})}, "no document"),
-        ({".hidden": "a"}, "holds no files"),
-    ],
-)
-def test_unusable_data(load, files, message):
-    with pytest.raises(UserError, match=message):
-        load(files)
+def test_a_named_column_that_is_missing_is_an_error(load):
+    with pytest.raises(UserError, match="columns names 'lables', but the row has 'input_ids', 'mine'"):
+        load({"a.jsonl": lines({"input_ids": [5, 6], "mine": [5, 6]})}, columns={"labels": "lables"})
 
 
 def test_the_cache_serves_only_the_same_files_and_settings(tmp_path, monkeypatch):
     file = tmp_path / "a.txt"
 
     def corpus(max_length=16, template="<s> $A"):
-        return texts(Corpus([file], Encoder(character_tokenizer(template), 97, max_length, "error")))
+        return texts(read(str(file), max_length, tokenizer=character_tokenizer(template)))
 
     file.write_text("old")
     assert corpus() == ["<s>old</s>"]
     file.write_text("newer")
     assert (corpus(), corpus(4), corpus(template="$A")) == (["<s>newer</s>"], ["<s>new", "er</s>"], ["newer</s>"])
-    monkeypatch.setattr("longctx.data.corpus.read_records", None)
+    monkeypatch.setattr("longctx.data.sources.read_records", None)
     assert corpus() == ["<s>newer</s>"]
+
+
+@pytest.mark.hub
+def test_a_long_text_is_tokenised_in_pieces_with_the_same_result(monkeypatch):
+    monkeypatch.setattr(tokenising, "_PIECE", 300)
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+    fragments = ["word", " ", "  ", "\n", "\n\n", "é", "漢", "12", "'s", ".", "<|im_end|>", "\t"]
+    text = "".join(np.random.default_rng(0).choice(fragments, 20_000))
+    tokeniser = Tokeniser(tokenizer)
+    assert len(list(tokeniser._pieces(text))) > 100
+    assert tokeniser.plain([text])[0].tolist() == tokenizer(text).input_ids

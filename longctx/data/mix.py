@@ -1,0 +1,76 @@
+"""The rows of all a run's datasets, and the order in which each epoch takes them."""
+
+import bisect
+import hashlib
+import itertools
+import math
+
+import numpy as np
+
+from longctx.config import Recipe
+from longctx.data.corpus import Corpus, Enough
+from longctx.data.documents import Document, Encoder
+from longctx.data.packing import pack
+from longctx.data.sources import Files, Hub
+
+
+class Mix:
+    """Without weights, the datasets are one pool of documents. With them, each is packed and drawn from by itself."""
+
+    def __init__(self, corpora: list[Corpus], recipe: Recipe) -> None:
+        self.corpora, self._seed = corpora, recipe.seed
+        self.lengths = np.concatenate([corpus.lengths for corpus in corpora])
+        self.targets = np.concatenate([corpus.targets for corpus in corpora])
+        self._starts = [0, *itertools.accumulate(len(corpus.lengths) for corpus in corpora)]
+        weighted = any(corpus.source.weight for corpus in corpora)
+        self.rows: list[list[int]] = []
+        self._pools: list[range] = []
+        rows_wanted = []
+        bounds = itertools.pairwise(self._starts) if weighted else [(0, len(self.lengths))]
+        for corpus, (first, end) in zip(corpora, bounds, strict=False):
+            lengths = self.lengths[first:end]
+            rows = pack(lengths, recipe.max_length) if recipe.packing else np.flatnonzero(lengths)[:, None].tolist()
+            self._pools.append(range(len(self.rows), len(self.rows) + len(rows)))
+            self.rows += ([first + document for document in row] for row in rows)
+            rows_wanted.append((corpus.source.weight or 1) / (lengths.sum() / len(rows)))  # a weight is about tokens
+        self._draws = [max(round(len(self.rows) * wanted / sum(rows_wanted)), 1) for wanted in rows_wanted]
+        self.rows_per_epoch = sum(self._draws)
+
+    @classmethod
+    def read(cls, found: list[Files | Hub], encoder: Encoder, recipe: Recipe, rows: float = math.inf) -> "Mix":
+        """Stops once there is enough for `rows`. The cache's lock lets one process tokenise while the others wait."""
+        total = sum(one.source.weight or 1 for one in found)
+        corpora = []
+        for one in found:
+            tokens = rows * recipe.max_length * (one.source.weight or 1) / total
+            enough = Enough(min(tokens, one.source.max_tokens or math.inf), math.inf if recipe.packing else rows)
+            corpora.append(Corpus(one, encoder, enough))
+        return cls(corpora, recipe)
+
+    def __getitem__(self, document: int) -> Document:
+        corpus = bisect.bisect_right(self._starts, document) - 1
+        return self.corpora[corpus][document - self._starts[corpus]]
+
+    @property
+    def passes(self) -> list[float]:
+        """How many times an epoch goes through each dataset."""
+        passes = [draws / len(pool) for draws, pool in zip(self._draws, self._pools, strict=True)]
+        return passes * (len(self.corpora) // len(passes))
+
+    def order(self, epoch: int) -> np.ndarray:
+        """A pool is an endless stream, shuffled anew for each pass, and its rows are spread evenly over the epoch."""
+        rows, times = [], []
+        for number, (pool, draws) in enumerate(zip(self._pools, self._draws, strict=True)):
+            first_pass, skipped = divmod(epoch * draws, len(pool))
+            passes = range(first_pass, first_pass + math.ceil((skipped + draws) / len(pool)))
+            stream = [np.random.default_rng([self._seed, each, number]).permutation(len(pool)) for each in passes]
+            rows.append(pool.start + np.concatenate(stream)[skipped : skipped + draws])
+            times.append((np.arange(draws) + 0.5) / draws)
+        return np.concatenate(rows)[np.argsort(np.concatenate(times), kind="stable")]
+
+    def digest(self) -> str:
+        """The same for the same tokens in the same proportions, wherever and however the files are stored."""
+        digest = hashlib.sha256(repr(self._draws).encode())
+        for corpus in self.corpora:
+            digest.update(corpus.checksums[corpus.lengths > 0].astype("<u4").data)
+        return digest.hexdigest()

@@ -1,0 +1,140 @@
+"""Every format, as users really save it, gives the same documents."""
+
+import gzip
+import io
+import json
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+from longctx.config import Source, UserError
+from longctx.data import formats
+from tests.data.loading import ids, lines, read, texts
+
+ROWS = [{"text": "a\nb", "id": 1}, {"text": 'c,"d"', "id": 2}]
+TEXTS = ["<s>a\nb</s>", '<s>c,"d"</s>']
+
+
+def table(write, rows=ROWS):
+    write(pa.Table.from_pylist(rows), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.txt": "a\r\nb", "b.TXT": '\ufeffc,"d"'},
+        {"a.txt.gz": gzip.compress(b"a\nb"), "b.md": 'c,"d"'},
+        {"a.jsonl": lines(*ROWS), "README.md": "about", "LICENSE": "terms"},
+        {"a.jsonl.txt": lines(*ROWS).strip()},
+        {"A.JSONL": "".join("\ufeff" + lines(row).replace("}\n", "}\r\n\r\n") for row in ROWS)},
+        {"a.jsonl.GZ": b"".join(gzip.compress(lines(row).encode()) for row in ROWS)},
+        {"a.jsonl.zst": pa.compress(lines(*ROWS).encode(), "zstd", asbytes=True)},
+        {"a.json": "\ufeff" + json.dumps(ROWS, indent=2).replace("\n", "\r\n")},
+        {"a.json.gz": gzip.compress(lines(*ROWS).encode())},
+        {"a.csv": 'id,text\n1,"a\nb"\n2,"c,""d"""\n'},
+        {"A.CSV": '\ufeffsep=;\r\n\r\n Text ;id\r\n"a\r\nb";1;\r\n;\r\n\r\n"c,""d""";2'},
+        {"a.tsv": 'text\n"a\nb"\n"c,""d"""\n'},
+        {"a.parquet": table(pq.write_table)},
+        {"a.arrow": table(pyarrow.feather.write_feather)},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_as_users_save_it(load, files):
+    assert texts(load(files)) == TEXTS
+
+
+def test_a_format_overrides_the_name(load):
+    assert texts(load({"part-0": lines(*ROWS)}, source={"format": "jsonl"})) == TEXTS
+    assert texts(load({"a.json": "[1]", "README": "b"}, source={"format": "text"})) == ["<s>b</s>", "<s>[1]</s>"]
+
+
+def test_lists_in_csv_are_json(load):
+    assert ids(load({"a.csv": 'input_ids,labels\n"[5, 6]",\n'})) == [[5, 6]]
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 50])
+def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(formats, "_JSON_CHUNK", chunk)
+    rng = np.random.default_rng(chunk)
+    rows = [{"text": 'é"\\😀]' * int(count), "x": [None, True, -1.5e-3]} for count in rng.integers(0, 30, 40)]
+    raw = io.BytesIO(("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode())
+    records = list(formats.read_records(tmp_path / "a.json", raw, "json", ()))
+    assert [record.fields for record in records] == rows
+    assert [record.origin.split()[-1] for record in records] == [str(line) for line in range(2, 42)]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.txt": "é".encode("latin-1")}, "a.txt is not UTF-8"),
+        ({"a.txt": "text".encode("utf-16-le")}, "UTF-16"),
+        ({"a.txt": lines(*ROWS)}, "looks like JSON Lines"),
+        ({"a.XLSX": "a"}, "xlsx files are not read"),
+        ({"a.json": '[\n{"text": "a"},\n{"text": b}]'}, "a.json, line 3: not valid JSON"),
+        ({"a.json": '[\n{"text": "a"},\n'}, "a.json, line 3: not valid JSON"),
+        ({"a.csv": 'text\n"a\nb"\nc,d'}, "a.csv, line 4: 2 cells under 1"),
+        ({"a.csv": 'text\na\n"b\nc'}, "a.csv, line 3: not valid CSV"),
+        ({"a.parquet": table(pq.write_table, [{"text": "a"}, {"text": None}])}, "a.parquet, row 2"),
+        ({"a.parquet": table(pq.write_table)[:-9]}, "cannot read .*a.parquet"),
+        ({"a.jsonl.gz": gzip.compress(lines(*ROWS).encode())[:-12]}, "cannot read .*a.jsonl.gz"),
+        ({"a.jsonl": "\n", "b.csv": "text\n", "c.json": "[]"}, "empty"),
+        ({"a.jsonl": lines({"input_ids": [1]})}, "no document"),
+        ({".hidden": "a"}, "holds no files"),
+        ({"train.jsonl": lines(*ROWS), "test.jsonl": lines(*ROWS)}, "several splits, such as test.jsonl"),
+    ],
+)
+def test_unusable_data(load, files, message):
+    with pytest.raises(UserError, match=message):
+        load(files)
+
+
+def test_a_split_of_a_dataset_saved_to_disk(tmp_path):
+    splits = {"train": ROWS, "test": [{"text": "held out", "id": 3}]}
+    datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(
+        tmp_path
+    )
+    assert texts(read(Source(path=str(tmp_path), split="train"))) == texts(read(str(tmp_path / "train"))) == TEXTS
+
+
+def test_overlapping_patterns_give_a_file_once(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert texts(read([str(tmp_path / "a.txt"), str(tmp_path / "*.txt")])) == ["<s>a</s>", "<s>b</s>"]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A repository with two subsets, which `datasets` takes from a folder in place of the Hub."""
+    card = "---\nconfigs:\n"
+    for subset in ("en", "de"):
+        card += f"- config_name: {subset}\n  data_files:\n"
+        for split in ("train", "test"):
+            card += f"  - {{split: {split}, path: {subset}-{split}.parquet}}\n"
+            rows = [{"body": f"{subset} {split} {number}"} for number in range(50)]
+            (tmp_path / f"{subset}-{split}.parquet").write_bytes(table(pq.write_table, rows))
+    (tmp_path / "README.md").write_text(card + "---\n")
+    builder = datasets.load_dataset_builder
+    monkeypatch.setattr(
+        datasets, "load_dataset_builder", lambda name, *rest: builder({"a/b": str(tmp_path)}[name], *rest)
+    )
+    return {"columns": {"text": "body"}}
+
+
+def test_a_name_on_the_hub_with_subset_and_split(hub):
+    assert texts(read(Source(path="a/b", subset="de", split="test[:2]"), **hub)) == [
+        f"<s>de test {n}</s>" for n in "01"
+    ]
+    assert texts(read(Source(path="a/b", subset="en"), **hub))[-1] == "<s>en train 49</s>"
+    with pytest.raises(UserError, match="does not exist here, and the Hub"):
+        read("a/typo")
+
+
+def test_streaming_reads_what_the_steps_need(hub):
+    mix = read(Source(path="a/b", subset="en"), 12, streaming=True, max_steps=3, gradient_accumulation_steps=2, **hub)
+    assert texts(mix) == [f"<s>en train {number}</s>" for number in range(6)]
+    assert len(ids(read(Source(path="a/b", subset="en", max_tokens=30), streaming=True, **hub))) == 3
