@@ -21,16 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if unknown:
             raise UserError(f"unexpected argument {unknown[0]!r}")
         arguments.argv = list(sys.argv[1:] if argv is None else argv)
-        arguments.run(arguments)
+        return arguments.run(arguments)
     except (UserError, NotImplementedError, OSError) as error:
         print("longctx: error:", " ".join(str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
-def _run_recipe(arguments: argparse.Namespace) -> None:
+def _run_recipe(arguments: argparse.Namespace) -> int:
     # Long rows of varying length fragment the default allocator. Read when CUDA starts.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -51,26 +50,28 @@ def _run_recipe(arguments: argparse.Namespace) -> None:
         from longctx.train.inputs import show_data
 
         show_data(recipe)
-        return
+        return 0
 
     from longctx.train.launch import launch, needs_launching
 
     if needs_launching(recipe):
-        launch(recipe, arguments.argv)
-    elif arguments.command == "check":
+        return launch(recipe, arguments.argv)
+    if arguments.command == "check":
         from longctx.train.check import check
 
         check(recipe)
-    else:
-        from longctx.train.loop import train
+        return 0
 
-        train(recipe)
+    from longctx.train.loop import train
+
+    return train(recipe)
 
 
-def _list_recipes(_: argparse.Namespace) -> None:
+def _list_recipes(_: argparse.Namespace) -> int:
     for name, path in shipped_recipes().items():
         summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
-        print(f"{name:26}{summary}")
+        print(f"{name:28}{summary}")
+    return 0
 
 
 class _Parser(argparse.ArgumentParser):

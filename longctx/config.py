@@ -68,6 +68,11 @@ class Recipe:
     output_dir: str = _key("runs/longctx", "where the run is written")
     overwrite_output_dir: bool = _key(False, "replace an earlier run in output_dir")
     save_final: bool = _key(True, "write the trained model to final/")
+    save_steps: int | None = _key(None, "steps between checkpoints; 0 for none; every half hour unless given", least=0)
+    save_total_limit: int | None = _key(2, "checkpoints to keep; null for all", least=1)
+    resume_from_checkpoint: bool | str | None = _key(None, "a checkpoint's folder; output_dir's newest unless given")
+    allow_recipe_change: bool = _key(False, "resume with another learning rate, schedule or length of run")
+    max_runtime: float | None = _key(None, "save and exit after the step in which this many seconds are up", above=0)
     seed: int = _key(42, "settles the order of rows, and new weights", least=0, below=2**32)
 
     max_steps: int | None = _key(None, "optimizer steps, through as many epochs as they take", least=1)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import jsonargparse
 import yaml
 
+from longctx import atomic
 from longctx.config import FORMAT_VERSION, Recipe, Source, UserError
 
 KEYS = {key.name: key for key in fields(Recipe)}
@@ -36,7 +37,7 @@ def load_recipe(name: str | None, flags: dict[str, Any]) -> Recipe:
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
     settings = {"format_version": FORMAT_VERSION} | asdict(recipe)  # first, so that an older reader stops at it
-    path.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    atomic.write(path, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8"))
 
 
 def unknown_key(key: str) -> UserError:

@@ -1,7 +1,6 @@
 """Writing a trained model so that plain transformers loads it."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ import torch
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from longctx.config import as_list
+from longctx import atomic
+from longctx.config import UserError, as_list, blaming
 from longctx.hf.legacy_rope import add_legacy_rope_keys
 from longctx.hf.patch import unpatch
 
@@ -19,13 +19,15 @@ def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path, sto
     """Write `final/`, and after LoRA `adapter/` beside it. The model cannot train afterwards."""
     unpatch(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not all(parameter.isfinite().all() for parameter in trained):
+        raise UserError("the last step left weights that are not finite, so nothing is saved; lower learning_rate")
     if isinstance(model, PeftModel):
-        with _replacing(output_dir / "adapter") as folder:
+        with _writing(output_dir / "adapter") as folder:
             # PEFT's own choice would ask the Hub whether the vocabulary has changed. It never has.
             model.save_pretrained(folder, save_embedding_layers=False)
         model = model.merge_and_unload()
     else:
-        shutil.rmtree(output_dir / "adapter", ignore_errors=True)  # an overwritten run's
+        atomic.remove(output_dir / "adapter")  # an overwritten run's
     for parameter in trained:
         parameter.data = parameter.data.to(dtype)
     # transformers loads generation settings that it refuses to save, which must not cost the weights.
@@ -33,7 +35,7 @@ def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path, sto
     stops = as_list(generation.eos_token_id)
     if stop_token is not None and stop_token not in stops:  # a base model that has just learned to end its turn
         generation.eos_token_id = [*stops, stop_token]
-    with _replacing(output_dir / "final") as folder:
+    with _writing(output_dir / "final") as folder:
         model.save_pretrained(folder)
         add_legacy_rope_keys(model.config, folder / "config.json")
         generation.to_json_file(folder / "generation_config.json")
@@ -47,10 +49,6 @@ def _context(model: Any) -> int:
 
 
 @contextlib.contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """The folder appears only once it is whole, and an earlier one stays until then."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    yield partial
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+def _writing(folder: Path) -> Iterator[Path]:
+    with blaming(f"cannot write {folder}"), atomic.replacing(folder) as partial:
+        yield partial

@@ -36,8 +36,7 @@ def check(recipe: Recipe) -> None:
     recipe = resolved(recipe)
     config = load_config(recipe)
     rehearse(recipe, config)
-    world = World(recipe, config)
-    with world.failing_together(), tempfile.TemporaryDirectory() as folder:
+    with World(recipe, config) as world, tempfile.TemporaryDirectory() as folder:
         config = shrunken(config)
         vocab = config.get_text_config().vocab_size
         set_seed(recipe.seed)  # every rank writes the same model and rows for itself
@@ -49,8 +48,7 @@ def check(recipe: Recipe) -> None:
         save_model(stock.to(getattr(torch, str(recipe.dtype))), f"{folder}/model.safetensors", {"format": "pt"})
         recipe = dataclasses.replace(
             recipe, model_name_or_path=folder, random_init=False, max_length=min(recipe.max_length, ROW), max_steps=1,
-            optim="sgd", learning_rate=LEARNING_RATE, lr_scheduler_type="constant", warmup_steps=0, weight_decay=0.0,
-            max_grad_norm=0.0, lora_dropout=0.0,
+            optim="sgd", weight_decay=0.0, max_grad_norm=0.0, lora_dropout=0.0,
         )  # fmt: skip
         rows = recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * world.parallel.data_size
         documents = _random_documents(rows, recipe.max_length, vocab)
@@ -60,9 +58,9 @@ def check(recipe: Recipe) -> None:
         mix = Mix([Corpus(Files(Source(path="random documents"), [file]), encoder, Enough(), folder)], recipe)
         (step,) = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
 
-        engine = engine_class(recipe)(recipe, copy.deepcopy(config), world, 1)
+        engine = engine_class(recipe)(recipe, copy.deepcopy(config), world)
         before = _weights(engine.whole_model())
-        loss = engine.take(step)["loss"]
+        loss = engine.take(step, LEARNING_RATE)["loss"]
         after = _weights(engine.whole_model())
         if world.is_main:
             gradients = {name: (before[name] - after[name]) / LEARNING_RATE for name in before}
@@ -73,8 +71,7 @@ def check(recipe: Recipe) -> None:
             stock.load_state_dict(before, strict=False)
             used = [torch.tensor(mix[document].input_ids).long() for document in step.documents.tolist()]
             _report(recipe, config, world, (loss, gradients), _each_alone(stock, used))
-        world.accelerator.wait_for_everyone()
-    world.leave()
+        world.wait()
 
 
 def _random_documents(rows: int, length: int, vocab: int) -> list[Tensor]:

@@ -1,12 +1,21 @@
 """Starting a run's processes on one machine."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 
+import psutil
 import torch
 
 from longctx.config import Recipe, UserError
+from longctx.train.stopping import Signals
+
+_LAUNCHER = "LONGCTX_LAUNCHER_PID"
+_POLL_SECONDS = 0.5
 
 
 def needs_launching(recipe: Recipe) -> bool:
@@ -14,6 +23,8 @@ def needs_launching(recipe: Recipe) -> bool:
     if launched := int(os.environ.get("WORLD_SIZE", 0)):
         if recipe.num_processes not in (None, launched):
             raise UserError(f"num_processes is {recipe.num_processes}, but the launcher started {launched}")
+        if _LAUNCHER in os.environ:
+            threading.Thread(target=_end_with, args=(int(os.environ[_LAUNCHER]),), daemon=True).start()
         return False
     for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"):
         if int(os.environ.get(name, 1)) > 1:
@@ -24,7 +35,7 @@ def needs_launching(recipe: Recipe) -> bool:
     return (recipe.num_processes or 1) > 1
 
 
-def launch(recipe: Recipe, argv: list[str]) -> None:
+def launch(recipe: Recipe, argv: list[str]) -> int:
     """Run the same command under torchrun, which stops every process as soon as one fails."""
     processes, gpus = recipe.num_processes or 1, torch.cuda.device_count()
     if 0 < gpus < processes:
@@ -33,5 +44,34 @@ def launch(recipe: Recipe, argv: list[str]) -> None:
         raise UserError(f"sequence_parallel_size {recipe.sequence_parallel_size} must divide num_processes {processes}")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
     threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1))}
-    if subprocess.run([*torchrun, "-m", "--", "longctx", *argv], env=threads | os.environ).returncode:
+    environment = threads | os.environ | {_LAUNCHER: str(os.getpid())}
+    command = [*torchrun, "-m", "--", "longctx", *argv]
+    with Signals() as signals:
+        signals.catch("SIGTERM")
+        signals.catch("SIGUSR1")
+        with subprocess.Popen(command, env=environment, preexec_fn=_ignore_sigusr1) as agent:
+            while agent.poll() is None:
+                # Straight to the workers, as torchrun would give them only 30 s; and again, as they may be starting.
+                for number in list(signals.received):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        for worker in psutil.Process(agent.pid).children():
+                            worker.send_signal(number)
+                time.sleep(_POLL_SECONDS)
+    if agent.returncode and signal.SIGTERM in signals.received:
+        return 128 + signal.SIGTERM
+    if agent.returncode:
         raise UserError("a process failed; its message is above")
+    return 0
+
+
+def _ignore_sigusr1() -> None:
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+def _end_with(launcher: int) -> None:
+    """Workers that outlived a killed command would go on holding its GPUs and its output_dir."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(launcher)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_POLL_SECONDS)
+    os._exit(1)

@@ -26,9 +26,9 @@ class Meter:
         self._gpu = device if device.type == "cuda" else None
         name = torch.cuda.get_device_name(self._gpu) if self._gpu else ""
         self._peak_tflops = next((peak for model, peak in PEAK_TFLOPS.items() if model in name), None)
-        self._restart()
+        self.restart()
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
             torch.cuda.reset_peak_memory_stats(self._gpu)
@@ -49,7 +49,7 @@ class Meter:
             "mfu": self._peak_tflops and tflops / self._peak_tflops,
             **self._memory(),
         }
-        self._restart()
+        self.restart()
         return measured
 
     def _memory(self) -> dict[str, float]:

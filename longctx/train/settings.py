@@ -99,6 +99,8 @@ def _deepspeed_keys(path: str) -> dict[str, Any]:
     if others := sorted(settings.keys() & {"sequence_parallel_size", "tensor_parallel", "pipeline"}):
         raise UserError(f"{path}: remove {others[0]}; longctx shares rows by the recipe's sequence_parallel_size")
     zero, bf16 = settings.get("zero_optimization", {}), settings.get("bf16", {}).get("enabled")
+    if zero.get("offload_optimizer", {}).get("device") == "nvme":
+        raise UserError(f"{path}: longctx cannot checkpoint an optimizer that is on NVMe; offload it to cpu")
     dtype = None if bf16 is None else "bfloat16" if bf16 else "float32"
     offloads = {"offload_optimizer": "offload_optimizer", "offload_parameters": "offload_param"}
     return {

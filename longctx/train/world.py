@@ -21,8 +21,11 @@ _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 2.0  # for every rank to read a failure
 
 
-class World:
+class World(contextlib.ExitStack):
+    """Within its `with` block, one rank's failure ends them all."""
+
     def __init__(self, recipe: Recipe, config: Any) -> None:
+        super().__init__()
         # What the launcher asked for is in the recipe by now. accelerate must not also act on it.
         for name in ("USE_FSDP", "USE_DEEPSPEED", "GRADIENT_ACCUMULATION_STEPS"):
             os.environ.pop(f"ACCELERATE_{name}", None)
@@ -41,8 +44,32 @@ class World:
         except ValueError as error:
             raise UserError(str(error)) from None
 
+    def __enter__(self) -> "World":
+        self.push(lambda failure, *_: None if failure else self.leave())  # after a failure, leaving could hang
+        self.enter_context(self._failing_together())
+        return self
+
+    def wait(self) -> None:
+        self.on_any_rank([True])
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        return flags if self.size == 1 else self.total(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
+
+    def total(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over all ranks, on the device. It may overwrite `tensor`."""
+        tensor = tensor.to(self.device)
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, own: Any) -> list[Any]:
+        everyones = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyones, own)
+        return everyones
+
     @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def _failing_together(self) -> Iterator[None]:
         """The other ranks may be stuck in a collective, so a thread of each watches the group's store."""
         if self.size == 1:
             yield

@@ -65,8 +65,9 @@ def test_five_rows_give_the_gradient_of_one_process(tmp_path, base, rows, engine
 
 @pytest.mark.parametrize("engine", ENGINES[1:])
 @pytest.mark.parametrize("lora", [False, True])
-def test_several_steps_with_clipping_and_offload_follow_ddp(tmp_path, base, engine, lora):
+def test_several_steps_with_clipping_decay_and_offload_follow_ddp(tmp_path, base, engine, lora):
     keys = base | {"optim": "sgd", "learning_rate": 0.3, "max_steps": 3, "gradient_accumulation_steps": 2}
+    keys |= {"weight_decay": 0.1}
     keys |= {"lora_r": 3} if lora else {"offload_optimizer": True, "offload_parameters": engine in ("fsdp", "zero3")}
     plain = {name: value for name, value in keys.items() if not name.startswith("offload")}
     runs = [plain | {"output_dir": tmp_path / "ddp"}, keys | {"engine": engine, "output_dir": tmp_path / engine}]

@@ -26,7 +26,7 @@ LARGE = {"hidden_size": 256, "intermediate_size": 4096, "moe_intermediate_size":
 def loaded(folder, engine, **keys):
     recipe = resolved(Recipe(model_name_or_path=str(folder), engine=engine, max_length=64, dtype="float32", **keys))
     config = load_config(recipe)
-    return engine_class(recipe)(recipe, config, World(recipe, config), 1)
+    return engine_class(recipe)(recipe, config, World(recipe, config))
 
 
 @contextlib.contextmanager

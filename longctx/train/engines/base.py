@@ -1,46 +1,91 @@
-"""What the engines have in common: the step, and getting the whole model back."""
+"""What the engines have in common: the step, the state that a checkpoint holds, and getting the whole model back."""
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from longctx.config import Recipe, UserError
 from longctx.data.steps import Step
-from longctx.hf.loading import make_trainable, skeleton
-from longctx.train.optimizer import build_optimizer
+from longctx.hf.loading import make_trainable, own_rows, skeleton
+from longctx.train.optimizer import MOMENTS, build_optimizer, create_moments, whole_shape
 from longctx.train.world import World
+
+Reader = Callable[[str, int, Tensor], None]  # fills the tensor with a saved one's rows, from that row on
 
 
 class Engine(ABC):
     """Every engine wraps the model over all ranks and averages their gradients, whether they share rows or not."""
 
-    def __init__(self, recipe: Recipe, config: Any, world: World, steps: int) -> None:
+    def __init__(self, recipe: Recipe, config: Any, world: World) -> None:
         self.recipe, self.config, self.world = recipe, config, world
         self.dtype: torch.dtype = getattr(torch, str(recipe.dtype))
         self.model = self._load()
-        self.optimizer, self._schedule = build_optimizer(self.model, recipe, steps)
+        self.optimizer = build_optimizer(self.model, recipe)
         self._wrapped = self._wrap()
+        self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self._parts = ("weight",) if recipe.optim == "sgd" else ("weight", *MOMENTS)
 
-    def take(self, step: Step) -> dict[str, float]:
+    def take(self, step: Step, learning_rate: float) -> dict[str, float]:
         """One optimizer step on the mean loss over all the step's targets."""
         world, sharing = self.world, self.recipe.sequence_parallel_size > 1
+        # Dropout then depends on nothing that a checkpoint would have to hold.
+        torch.manual_seed(int(np.random.SeedSequence([self.recipe.seed, step.number, world.rank]).generate_state(1)[0]))
         batches = [send_to_device(batch.inputs, world.device, non_blocking=True) for batch in step.micro_batches]
         # A shard's loss already carries its weight.
         weights = [1 if sharing else batch.targets / step.targets * world.size for batch in step.micro_batches]
         batches = world.parallel.shard(batches) if sharing else batches
         losses = [self._accumulate(b, weight, b is batches[-1]) for b, weight in zip(batches, weights, strict=True)]
         loss = world.parallel.reduce_loss(torch.stack(losses).sum()).item()
-        learning_rate = float(self._schedule.get_last_lr()[0])
-        grad_norm = self._update()
-        if not math.isfinite(loss + grad_norm):
-            raise UserError(f"a step has loss {loss} and gradient norm {grad_norm}; lower learning_rate")
-        self._schedule.step()
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        grad_norm = self._update() if math.isfinite(loss) else math.nan
+        if not math.isfinite(grad_norm):
+            raise UserError(
+                f"step {step.number} has loss {loss} and gradient norm {grad_norm}, and nothing of it is saved; "
+                "lower learning_rate"
+            )
         return {"loss": loss, "grad_norm": grad_norm, "learning_rate": learning_rate}
+
+    def own_state(self) -> Iterator[tuple[str, Tensor]]:
+        """This rank's rows of the trained weights in float32, and of AdamW's moments. All ranks must go through it."""
+        for name, parameter in self._trained.items():
+            for part in self._parts:
+                yield f"{part}/{name}", self._own_rows(parameter, part)
+
+    def state_shapes(self) -> dict[str, list[int]]:
+        return {f"{part}/{name}": whole_shape(p) or [1] for name, p in self._trained.items() for part in self._parts}
+
+    def updates(self, steps: int) -> dict[str, int]:
+        """How often each weight has had a gradient, which AdamW's bias correction counts."""
+        states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self._trained.items()}
+        return {name: int(state.get("step", 0)) for name, state in states.items()}
+
+    @functools.cached_property
+    def frozen_checksum(self) -> int:
+        """The sum of the bits, which is exact in any order. All ranks must ask for it."""
+        total = torch.zeros((), dtype=torch.int64, device=self.world.device)
+        for parameter in self.model.parameters():
+            if not parameter.requires_grad:
+                total += self._own_rows(parameter, "weight").bfloat16().view(torch.int16).sum().to(total.device)
+        return int(self.world.total(total))
+
+    @torch.no_grad()
+    def restore(self, read: Reader, updates: dict[str, int]) -> None:
+        if len(self._parts) > 1:
+            self._create_moments(updates)
+        for name, parameter in self._trained.items():
+            rows = (whole_shape(parameter) or [1])[0]
+            first = self.world.rank * math.ceil(rows / self.world.size)
+            for part in self._parts:
+                self._restore(parameter, part, functools.partial(read, f"{part}/{name}", first))
 
     def whole_model(self) -> Any:
         """On the main rank, a model that holds every weight whole; None on the others. All ranks must call it."""
@@ -81,6 +126,28 @@ class Engine(ABC):
 
     def _wrap(self) -> Any:
         return self.model
+
+    def _held(self, parameter: nn.Parameter, part: str) -> Tensor:
+        if part == "weight":
+            return parameter.detach()
+        state = self.optimizer.state.get(parameter)
+        return state[part] if state else torch.zeros_like(parameter)
+
+    def _own_rows(self, parameter: nn.Parameter, part: str) -> Tensor:
+        return own_rows(self._held(parameter, part), self.world.rank, self.world.size)
+
+    def _create_moments(self, updates: dict[str, int]) -> None:
+        for name, parameter in self._trained.items():
+            create_moments(self.optimizer, parameter, updates[name])
+
+    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], None]) -> None:
+        self._held(parameter, part).copy_(self._read_whole(parameter, read_own_rows))
+
+    def _read_whole(self, parameter: nn.Parameter, read_own_rows: Callable[[Tensor], None]) -> Tensor:
+        """The disk is read once, and the ranks pass the rest to each other."""
+        whole = torch.zeros(whole_shape(parameter), device=self.world.device)
+        read_own_rows(own_rows(whole, self.world.rank, self.world.size))
+        return self.world.total(whole)
 
     def _whole(self, parameter: nn.Parameter) -> Tensor:
         return parameter.detach()

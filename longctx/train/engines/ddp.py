@@ -25,6 +25,7 @@ class Ddp(Engine):
 
     def _update(self) -> float:
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm or math.inf)
-        self.optimizer.step()
+        if norm.isfinite():
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return norm.item()

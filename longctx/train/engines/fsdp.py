@@ -1,6 +1,8 @@
 """FSDP2: weights, gradients and optimizer state are sharded over all ranks, from the moment they load."""
 
+import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,9 +73,16 @@ class Fsdp(Engine):
         norm = squared.sqrt().item()
         if 0 < self.recipe.max_grad_norm < norm:
             torch._foreach_mul_(shards, self.recipe.max_grad_norm / (norm + 1e-6))
-        self.optimizer.step()
+        if math.isfinite(norm):
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
+
+    def _own_rows(self, parameter: nn.Parameter, part: str) -> Tensor:
+        return _local(self._held(parameter, part))
+
+    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], None]) -> None:
+        read_own_rows(self._own_rows(parameter, part))
 
     def _whole(self, parameter: nn.Parameter) -> Tensor:
         shard = parameter.detach().to(self.world.device)

@@ -2,20 +2,31 @@
 
 import contextlib
 import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from longctx.config import blaming
 from longctx.hf.loading import load_own_rows, load_weights, make_trainable, own_rows, patch_for_training, skeleton
 from longctx.train.engines.base import Engine
+from longctx.train.optimizer import create_moments
 from longctx.train.settings import deepspeed_settings
 
 
 class Zero(Engine):
+    def own_state(self) -> Iterator[tuple[str, Tensor]]:
+        if self.recipe.engine != "zero3":
+            self._link_moments()
+        return super().own_state()
+
+    def updates(self, steps: int) -> dict[str, int]:
+        return dict.fromkeys(self._trained, steps)  # its optimizer sees flat buffers, which always have a gradient
+
     def _load(self) -> Any:
         import deepspeed
 
@@ -65,6 +76,45 @@ class Zero(Engine):
         self._wrapped.step()
         norm = self._wrapped.get_global_grad_norm()
         return float("nan") if norm is None or norm < 0 else float(norm)  # its ways to say that it overflowed
+
+    def _held(self, parameter: nn.Parameter, part: str) -> Tensor:
+        import deepspeed
+
+        if part == "weight":
+            return self._whole(parameter)
+        return deepspeed.utils.safe_get_full_optimizer_state(parameter, part)
+
+    def _create_moments(self, updates: dict[str, int]) -> None:
+        zero, steps = self._wrapped.optimizer, max(updates.values())
+        if self.recipe.engine == "zero3":
+            for number, flat in enumerate(zero.fp32_partitioned_groups_flat):
+                create_moments(zero._sub_group_optimizer(number), flat, steps)
+            return
+        for group in self.optimizer.param_groups:
+            create_moments(self.optimizer, group["params"][0], steps)
+        self._link_moments()
+
+    def _link_moments(self) -> None:
+        """Stages 1 and 2 do this by themselves after stepping their first group, and so miss the second."""
+        self._wrapped.optimizer._hp_optimizer_states_linked = False
+        self._wrapped.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], None]) -> None:
+        import deepspeed
+
+        whole, utils = self._read_whole(parameter, read_own_rows), deepspeed.utils
+        if part == "weight":
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(whole)
+        set_weight, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self.recipe.engine == "zero3":  # those two fail on a weight that the ranks do not divide
+            set_weight, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+            padded = functional.pad(whole.flatten(), (0, -whole.numel() % self.world.size))
+            whole = padded.chunk(self.world.size)[self.world.rank]
+        if part == "weight":
+            set_weight(parameter, whole)
+        else:
+            set_moment(parameter, whole, part)
 
     def _whole(self, parameter: nn.Parameter) -> Tensor:
         import deepspeed

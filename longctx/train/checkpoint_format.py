@@ -1,0 +1,119 @@
+"""A checkpoint on disk. It belongs to no engine and no number of ranks, and holds no pickle.
+
+Each rank writes its `own_rows` of every tensor, so a tensor is its pieces end to end, in the order of the files' names.
+"""
+
+import contextlib
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import safe_open
+from torch import Tensor
+
+from longctx import atomic
+from longctx.config import UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_FILE_BYTES = 2**29  # a rank holds one file in host memory, twice over
+
+
+def write_tensors(folder: Path, rank: int, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
+    """Returns the files' entries for the manifest."""
+    entries: dict[str, Any] = {}
+    for number, some in enumerate(_in_files(tensors)):
+        entries |= write_file(folder / f"rank{rank:05}-{number:05}.safetensors", safetensors.torch.save(some))
+    return entries
+
+
+def write_file(path: Path, content: bytes) -> dict[str, Any]:
+    atomic.write(path, content)
+    return {path.name: {"bytes": len(content), "crc32": zlib.crc32(content)}}
+
+
+def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
+    if missing := [name for name in contents["files"] if not (folder / name).exists()]:
+        raise UserError(f"the first rank cannot see {missing[0]}; output_dir must be on a disk that all machines share")
+    contents = {"format_version": FORMAT_VERSION, **contents, "crc32": _checksum(contents)}
+    atomic.write(folder / MANIFEST, json.dumps(contents, indent=1).encode())
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
+    try:
+        contents = json.loads((folder / MANIFEST).read_bytes())
+        version, checksum = int(contents.pop("format_version")), contents.pop("crc32", None)
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, AttributeError):
+        return None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format_version {version}; upgrade longctx, which reads up to {FORMAT_VERSION}")
+    return contents if checksum == _checksum(contents) else None
+
+
+def damaged_file(folder: Path, manifest: dict[str, Any], rank: int, ranks: int) -> str | None:
+    """Among this rank's share of the files."""
+    for name, entry in sorted(manifest["files"].items())[rank::ranks]:
+        if not (folder / name).is_file() or (folder / name).stat().st_size != entry["bytes"]:
+            return name
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**24):
+                checksum = zlib.crc32(block, checksum)
+        if checksum != entry["crc32"]:
+            return name
+    return None
+
+
+class SavedTensors(contextlib.ExitStack):
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        super().__init__()
+        self._folder = folder
+        self._pieces: defaultdict[str, list[Any]] = defaultdict(list)
+        for name in sorted(name for name in manifest["files"] if name.endswith(".safetensors")):
+            file = self.enter_context(safe_open(folder / name, "pt"))
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                self._pieces[key].append(file.get_slice(key))
+
+    def require(self, shapes: dict[str, list[int]]) -> None:
+        saved = {
+            key: [sum(piece.get_shape()[0] for piece in pieces), *pieces[0].get_shape()[1:]]
+            for key, pieces in self._pieces.items()
+        }
+        for key in sorted(saved.keys() | shapes.keys(), reverse=True):
+            if saved.get(key) != shapes.get(key):
+                raise UserError(
+                    f"{self._folder} is of another model: {key} is {saved.get(key, 'missing')} there, "
+                    f"and {shapes.get(key, 'missing')} here"
+                )
+
+    def read_into(self, key: str, first: int, rows: Tensor) -> None:
+        for piece in self._pieces[key]:
+            count = piece.get_shape()[0]
+            start, end = max(first, 0), min(first + len(rows), count)
+            if start < end:
+                rows[start - first : end - first].copy_(piece[start:end])
+            first -= count
+
+
+def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    some, size = {}, 0
+    for key, rows in tensors:
+        if not rows.isfinite().all():
+            raise UserError(f"{key} is no longer finite, so nothing is saved; lower learning_rate")
+        if len(rows):
+            some[key] = rows.to("cpu", copy=True).contiguous()
+            size += rows.nbytes
+        if size >= _FILE_BYTES:
+            yield some
+            some, size = {}, 0
+    if some:
+        yield some
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())

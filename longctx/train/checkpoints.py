@@ -1,0 +1,114 @@
+"""Choosing the checkpoint to go on from, and saving new ones. Every rank calls each of these."""
+
+import contextlib
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from longctx import atomic
+from longctx.config import Recipe, UserError
+from longctx.train import checkpoint_format as files
+from longctx.train.continuity import refuse_changes
+from longctx.train.engines import Engine
+from longctx.train.output import METRICS, RunFolder
+from longctx.train.world import World
+
+
+class _Start(NamedTuple):
+    folder: Path
+    manifest: dict[str, Any]
+
+
+class Checkpoints:
+    def __init__(self, recipe: Recipe, run: RunFolder, world: World, identity: dict[str, Any]) -> None:
+        self._recipe, self._run, self._world, self._identity = recipe, run, world, identity
+        self._damaged: list[Path] = []
+        self._start = self._choose()
+        self.done: int = self._start.manifest["step"] if self._start else 0  # steps, before this process
+        self.run_id: str = self._start.manifest["run_id"] if self._start else uuid.uuid4().hex
+        if self._start:
+            refuse_changes(self._start.folder, self.done, self._start.manifest["identity"], identity, recipe)
+
+    def restore(self, engine: Engine) -> None:
+        if self._start is None:
+            return
+        folder, manifest = self._start
+        with files.SavedTensors(folder, manifest) as saved:
+            saved.require(engine.state_shapes())
+            if engine.frozen_checksum != manifest["frozen_checksum"]:
+                raise UserError(
+                    f"cannot go on from {folder}: the model's frozen weights are not those that it was trained on"
+                    + (", as random_init draws others on another set-up" if self._recipe.random_init else "")
+                )
+            engine.restore(saved.read_into, manifest["updates"])
+        self._world.accelerator.print(f"Going on from {folder}")
+
+    def rewind_folder(self) -> None:
+        """On the main rank: leave in the run's folder only what leads up to this start."""
+        start = self._start and self._start.folder
+        ancestors = start is not None and start.resolve().parent == self._run.path.resolve()
+        for step, folder in self._run.checkpoints().items():
+            if folder in self._damaged or not (folder / files.MANIFEST).exists():
+                folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
+            elif not ancestors or step > self.done:
+                atomic.remove(folder)
+        self._run.begin(self.done, (start / METRICS).read_bytes() if start else b"")
+
+    def save(self, step: int, engine: Engine) -> None:
+        world, folder = self._world, self._run.checkpoint(step)
+        manifest = {
+            "step": step,
+            "run_id": self.run_id,
+            "resume_from_checkpoint": self._recipe.resume_from_checkpoint,
+            "identity": self._identity,
+            "frozen_checksum": engine.frozen_checksum,
+            "updates": engine.updates(step),
+        }
+        try:
+            with atomic.replacing(folder) if world.is_main else contextlib.nullcontext():
+                world.wait()
+                own = files.write_tensors(atomic.partial(folder), world.rank, engine.own_state())
+                entries = {name: entry for part in world.gather(own) for name, entry in part.items()}
+                if world.is_main:
+                    entries |= files.write_file(
+                        atomic.partial(folder) / METRICS, (self._run.path / METRICS).read_bytes()
+                    )
+                    files.write_manifest(atomic.partial(folder), manifest | {"files": entries})
+        except OSError as error:
+            raise UserError(f"cannot write {folder}: {error}. The checkpoints before it are whole") from None
+        if world.is_main and self._recipe.save_total_limit:
+            for old in list(self._run.checkpoints().values())[self._recipe.save_total_limit :]:
+                atomic.remove(old)
+        world.wait()  # a launcher ends every rank once one has exited
+
+    def _choose(self) -> _Start | None:
+        choice, run = self._recipe.resume_from_checkpoint, self._run
+        own = [] if self._recipe.overwrite_output_dir else list(run.checkpoints().values())
+        if choice is False and own:
+            raise UserError(f"{run.path} holds checkpoints; to start afresh there, add --overwrite_output_dir")
+        named = Path(choice).expanduser() if isinstance(choice, str) else None
+        for folder in own:
+            manifest = files.read_manifest(folder)
+            # If the command that names a checkpoint has since got further, it goes on from there.
+            if named and manifest and manifest["resume_from_checkpoint"] != choice:
+                if named.resolve().parent != run.path.resolve():
+                    raise UserError(f"{run.path} holds another run's checkpoints; add --overwrite_output_dir")
+            elif damaged := self._damaged_file(folder, manifest):
+                self._damaged.append(folder)
+                self._world.accelerator.print(f"longctx: {folder / damaged} is damaged or missing", file=sys.stderr)
+            elif manifest:
+                return _Start(folder, manifest)
+        if named:
+            manifest = files.read_manifest(named)
+            if (damaged := self._damaged_file(named, manifest)) or not manifest:
+                raise UserError(f"resume_from_checkpoint: {named / str(damaged)} is damaged or missing")
+            return _Start(named, manifest)
+        if choice is True:
+            raise UserError(f"resume_from_checkpoint is true, but {run.path} has no whole checkpoint to go on from")
+        return None
+
+    def _damaged_file(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
+        world = self._world
+        own = files.damaged_file(folder, manifest, world.rank, world.size) if manifest else files.MANIFEST
+        return next(filter(None, world.gather(own)), None)
