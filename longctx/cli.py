@@ -61,6 +61,11 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
 
         check(recipe)
         return 0
+    if arguments.command == "eval":
+        from longctx.train.evaluate import evaluate
+
+        evaluate(recipe, model_was_named="model_name_or_path" in flags)
+        return 0
 
     from longctx.train.loop import train
 
@@ -83,10 +88,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="longctx", description="Train Hugging Face language models on long documents.")
     parser.add_argument("--version", action="version", version=_version())
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
-    commands = parser.add_subparsers(dest="command", metavar="{train,data,check,recipes}", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="{train,data,eval,check,recipes}", required=True)
     purposes = {
         "train": "fine-tune a model",
         "data": "show what a recipe makes of its data",
+        "eval": "measure held-out loss, loss by position and needle retrieval",
         "check": "show that a recipe's set-up gives the gradient of one process",
     }
     for name, purpose in purposes.items():
@@ -101,7 +107,7 @@ def _add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file, or the name of a shipped recipe")
     for name, key in KEYS.items():
         kinds = (key.type, *typing.get_args(key.type))
-        default = "" if key.default in (None, "") else f"; default {str(key.default).lower()}"
+        default = "" if key.metadata["default"] in (None, "") else f"; default {str(key.metadata['default']).lower()}"
         options: dict[str, typing.Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "VALUE"}
         options |= (
             {"nargs": "?", "const": True}

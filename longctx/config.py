@@ -29,7 +29,10 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def _key(default: Any, meaning: str, **bounds: float) -> Any:
-    return field(default=default, metadata={"help": meaning, **bounds})
+    metadata = {"help": meaning, **bounds}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata | {"default": " ".join(map(str, default))})
+    return field(default=default, metadata=metadata | {"default": default})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +77,19 @@ class Recipe:
     allow_recipe_change: bool = _key(False, "resume with another learning rate, schedule or length of run")
     max_runtime: float | None = _key(None, "save and exit after the step in which this many seconds are up", above=0)
     seed: int = _key(42, "settles the order of rows, and new weights", least=0, below=2**32)
+
+    eval_dataset: str | Source | list[str | Source] | None = _key(None, "held-out data, given as dataset is")
+    eval_steps: int | None = _key(None, "steps between evaluations; with eval_dataset alone, only the last", least=1)
+    eval_tasks: list[Literal["loss", "needles"]] | None = _key(None, "all that can run unless given")
+    needle_lengths: list[int] | None = _key(
+        None, "an eighth, a quarter, half and all of max_length unless given", least=1
+    )
+    needle_depths: list[float] = _key(
+        [0.0, 0.25, 0.5, 0.75, 1.0], "where the needle lies, from 0 to 1", least=0, most=1
+    )
+    needle_keys: list[int] = _key([1, 4], "needles in a text, of which one is asked for", least=1, most=16)
+    needle_samples: int = _key(2, "texts for each length, depth and number of keys", least=1)
+    report_to: list[Literal["tensorboard", "wandb", "none"]] | None = _key(None, "where else the metrics go")
 
     max_steps: int | None = _key(None, "optimizer steps, through as many epochs as they take", least=1)
     num_train_epochs: float = _key(1.0, "passes over the data, unless max_steps is given", above=0)
@@ -120,7 +136,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         _check_keys(self)
-        for name in ("model_name_or_path", "output_dir", "lora_target_modules"):
+        for name in ("model_name_or_path", "output_dir", "lora_target_modules", "needle_depths", "needle_keys"):
             if not getattr(self, name):
                 raise UserError(f"{name} is not set; give it in the recipe or as --{name}")
         if self.lora_r is None:
@@ -129,6 +145,10 @@ class Recipe:
                     raise UserError(f"{key.name} is set but lora_r is not, so every weight would train; set lora_r")
         if self.streaming and not self.max_steps and not all(_is_limited(entry) for entry in as_list(self.dataset)):
             raise UserError("streaming needs max_steps, or a max_tokens for each dataset")
+        if any(isinstance(entry, Source) and entry.weight for entry in as_list(self.eval_dataset)):
+            raise UserError("eval_dataset is read once through, and takes no weight; max_tokens can shorten it")
+        if max(self.needle_lengths or [0]) > self.max_length:
+            raise UserError(f"needle_lengths goes beyond max_length {self.max_length}; raise that")
         if self.rope_long_factor is not None and self.rope_type != "longrope":
             raise UserError("rope_long_factor needs rope_type longrope")
         if self.warmup_steps > 1 and self.warmup_steps % 1:
@@ -163,6 +183,8 @@ def _check_range(name: str, value: Any, bounds: Any) -> None:
         raise UserError(f"{name} must be finite, not {value}")
     if value < bounds.get("least", -math.inf):
         raise UserError(f"{name} must be at least {bounds['least']}, not {value}")
+    if value > bounds.get("most", math.inf):
+        raise UserError(f"{name} must be at most {bounds['most']}, not {value}")
     if value <= bounds.get("above", -math.inf):
         raise UserError(f"{name} must be above {bounds['above']}, not {value}")
     if value >= bounds.get("below", math.inf):

@@ -108,6 +108,9 @@ def _typed(name: str, value: Any) -> Any:
     hint = KEYS[name].type
     if Source in typing.get_args(hint) and value not in (None, "null"):
         return [_source(name, entry) for entry in value] if isinstance(value, list) else _source(name, value)
+    kinds = {typing.get_origin(kind) or kind for kind in (hint, *typing.get_args(hint))}
+    if list in kinds and str not in kinds and isinstance(value, str) and value != "null" and value[:1] != "[":
+        value = value.replace(",", " ").split()  # one item needs no brackets
     typed = _converted(name, hint, _from_flag(name, value) if name == "columns" else value)
     if name == "format_version" and typed > FORMAT_VERSION:
         raise UserError(f"format_version is {typed}; upgrade longctx, which reads up to {FORMAT_VERSION}")

@@ -71,21 +71,26 @@ class Steps:
         micro_batches = []
         for first in range(0, math.ceil(len(rows) / self._ranks), size):
             documents = [self.mix[document] for row in own[first : first + size] for document in rows[row]]
-            micro_batches.append(MicroBatch(self._inputs(documents or [FILLER]), sum(d.targets for d in documents)))
+            micro_batches.append(micro_batch(documents or [FILLER], self._recipe.packing))
         return micro_batches
 
-    def _inputs(self, documents: list[Document]) -> dict[str, Tensor]:
-        ids = [torch.tensor(document.input_ids, dtype=torch.int64) for document in documents]
-        labels = [
-            tokens if document.labels is None else torch.tensor(document.labels, dtype=torch.int64)
-            for tokens, document in zip(ids, documents, strict=True)
-        ]
-        if self._recipe.packing or len(documents) == 1:  # packed rows lie end to end, which needs no padding
-            positions = [torch.arange(len(tokens)) for tokens in ids]
-            columns = {"input_ids": ids, "labels": labels, "position_ids": positions}
-            return {name: torch.cat(parts)[None] for name, parts in columns.items()}
-        return {
-            "input_ids": pad_sequence(ids, batch_first=True),
-            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORE),
-            "attention_mask": pad_sequence([torch.ones_like(tokens) for tokens in ids], batch_first=True),
-        }
+
+def micro_batch(documents: list[Document], packing: bool) -> MicroBatch:
+    return MicroBatch(_inputs(documents, packing), sum(document.targets for document in documents))
+
+
+def _inputs(documents: list[Document], packing: bool) -> dict[str, Tensor]:
+    ids = [torch.tensor(document.input_ids, dtype=torch.int64) for document in documents]
+    labels = [
+        tokens if document.labels is None else torch.tensor(document.labels, dtype=torch.int64)
+        for tokens, document in zip(ids, documents, strict=True)
+    ]
+    if packing or len(documents) == 1:  # packed rows lie end to end, which needs no padding
+        positions = [torch.arange(len(tokens)) for tokens in ids]
+        columns = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        return {name: torch.cat(parts)[None] for name, parts in columns.items()}
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORE),
+        "attention_mask": pad_sequence([torch.ones_like(tokens) for tokens in ids], batch_first=True),
+    }

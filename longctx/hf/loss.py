@@ -7,6 +7,7 @@ are kept without knowing which model it is.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from longctx.hf.documents import Documents
 from longctx.hf.masks import real_tokens
 from longctx.hf.overrides import Forward, by_name, is_plain_linear
+from longctx.hf.scores import TokenScores
 from longctx_kernels.layers.cross_entropy import IGNORE, LogitMap, head_cross_entropy, linear_cross_entropy
 from longctx_kernels.runtime import say_once
 
@@ -37,7 +39,7 @@ def refuse_images(model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -
 def causal_lm_forward(model: Any, stock: Forward, *args: Any, return_logits: bool = False, **kwargs: Any) -> Any:
     arguments = by_name(model, args, kwargs)
     labels, shift_labels = arguments.pop("labels", None), arguments.pop("shift_labels", None)
-    items = arguments.pop("num_items_in_batch", None)
+    items, scores = arguments.pop("num_items_in_batch", None), arguments.pop("longctx_scores", None)
     if labels is None and shift_labels is None:
         return refuse_images(model, stock, **arguments)
 
@@ -55,7 +57,7 @@ def causal_lm_forward(model: Any, stock: Forward, *args: Any, return_logits: boo
         )
     as_dict = model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
     arguments |= {"labels": targets, "return_dict": True, "use_cache": bool(arguments.get("use_cache"))}
-    loss = _Loss(model.get_output_embeddings(), model.loss_function, targets, items)
+    loss = _Loss(model.get_output_embeddings(), model.loss_function, targets, items, scores)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_swapped(vars(model), "_loss_function", loss))
         if not return_logits:
@@ -97,6 +99,7 @@ class _Loss:
     stock: Callable[..., Tensor]
     targets: Tensor
     items: Tensor | int
+    scores: TokenScores | None
     was_called: bool = False
 
     def __call__(self, logits: Tensor | _PendingLogits, labels: Tensor, vocab_size: int, **kwargs: Any) -> Tensor:
@@ -107,9 +110,15 @@ class _Loss:
         if logits.hidden.shape[:2] != self.targets.shape:
             raise ValueError("logits_to_keep cannot be combined with labels: the loss needs every position")
         hidden, targets = logits.hidden.flatten(0, 1), self.targets.flatten().to(logits.hidden.device)
+        logit_map = logits.logit_map
+
+        def scored(scores: TokenScores, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
+            return scores.record(hidden, targets, lambda rows: logit_map(head(rows).float()), vocab_size)
 
         def fused(hidden: Tensor) -> Tensor:
-            return linear_cross_entropy(hidden, self.head.weight, self.head.bias, targets, logits.logit_map)
+            if self.scores is not None:
+                return scored(self.scores, hidden, functools.partial(nn.Linear.forward, self.head))
+            return linear_cross_entropy(hidden, self.head.weight, self.head.bias, targets, logit_map)
 
         if is_plain_linear(self.head):
             total = fused(hidden)
@@ -117,9 +126,11 @@ class _Loss:
             # ZeRO-3 gathers the weight for each call of the head, so all ranks must make exactly one.
             with _swapped(vars(self.head), "forward", fused):
                 total = self.head(hidden)
+        elif self.scores is not None:
+            total = scored(self.scores, hidden, self.head)
         else:
             say_once("the model's head has an adapter or hooks, so the loss recomputes its logits in the backward")
-            total = head_cross_entropy(hidden, self.head, vocab_size, targets, logits.logit_map)
+            total = head_cross_entropy(hidden, self.head, vocab_size, targets, logit_map)
         return total / (self.items.to(total.device) if isinstance(self.items, Tensor) else self.items)
 
 

@@ -73,6 +73,7 @@ class RotaryForward:
             selected = lengths == length
             own_cos, own_sin = tables(selected, length)
             cos, sin = own_cos.where(selected[..., None], cos), own_sin.where(selected[..., None], sin)
+        tables(lengths < 0, 1)  # DDP would hand the grown frequencies to ranks that do not know to reset them
         return cos, sin
 
 

@@ -26,7 +26,8 @@ class Checkpoints:
         self._damaged: list[Path] = []
         self._start = self._choose()
         self.done: int = self._start.manifest["step"] if self._start else 0  # steps, before this process
-        self.run_id: str = self._start.manifest["run_id"] if self._start else uuid.uuid4().hex
+        self._in_place = self._start is not None and self._start.folder.resolve().parent == run.path.resolve()
+        self.run_id: str = self._start.manifest["run_id"] if self._start and self._in_place else uuid.uuid4().hex
         if self._start:
             refuse_changes(self._start.folder, self.done, self._start.manifest["identity"], identity, recipe)
 
@@ -46,14 +47,12 @@ class Checkpoints:
 
     def rewind_folder(self) -> None:
         """On the main rank: leave in the run's folder only what leads up to this start."""
-        start = self._start and self._start.folder
-        ancestors = start is not None and start.resolve().parent == self._run.path.resolve()
         for step, folder in self._run.checkpoints().items():
             if folder in self._damaged or not (folder / files.MANIFEST).exists():
                 folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
-            elif not ancestors or step > self.done:
+            elif not self._in_place or step > self.done:
                 atomic.remove(folder)
-        self._run.begin(self.done, (start / METRICS).read_bytes() if start else b"")
+        self._run.begin(self.done, (self._start.folder / METRICS).read_bytes() if self._start else b"")
 
     def save(self, step: int, engine: Engine) -> None:
         world, folder = self._world, self._run.checkpoint(step)

@@ -6,12 +6,13 @@ from longctx.config import Recipe
 from longctx.data import report
 from longctx.data.sources import find_sources
 from longctx.data.steps import Steps
+from longctx.eval.suite import Suite, headline, write_results
 from longctx.hf.export import export
 from longctx.hf.flops import ModelFlops
 from longctx.hf.loading import load_config, rehearse
 from longctx.train.checkpoints import Checkpoints
 from longctx.train.continuity import identity
-from longctx.train.engines import engine_class
+from longctx.train.engines import Engine, engine_class
 from longctx.train.inputs import load_encoder, training_data
 from longctx.train.metrics import Meter
 from longctx.train.optimizer import schedule
@@ -19,29 +20,28 @@ from longctx.train.output import RunFolder
 from longctx.train.progress import progress_display
 from longctx.train.settings import resolved
 from longctx.train.stopping import Stopper
+from longctx.train.trackers import Trackers
 from longctx.train.world import World
 
 
 def train(recipe: Recipe) -> int:
     """Returns the exit status."""
     recipe = resolved(recipe)
-    with Stopper(recipe) as stopper, RunFolder(recipe) as folder:
+    with Stopper(recipe) as stopper, RunFolder(recipe) as folder, Trackers(recipe) as trackers:
         found = find_sources(recipe)
+        held_out = find_sources(recipe, "eval_dataset") if recipe.eval_dataset else []
         config = load_config(recipe)
         flops = ModelFlops(rehearse(recipe, config))
         encoder = load_encoder(recipe, config)
+        suite = Suite(recipe, held_out, encoder) if held_out or recipe.eval_steps else None
         mix = training_data(found, encoder, recipe)
 
         with World(recipe, config) as world:
             steps = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
-            world.accelerator.print(f"{report.summary(mix, recipe.max_length)}; {len(steps):,} steps")
-            if world.size > 1:
-                world.accelerator.print(f"engine {recipe.engine}, {world.parallel}")
+            world.accelerator.print(_introduction(recipe, steps, suite, world))
             checkpoints = Checkpoints(recipe, folder, world, identity(recipe, config, steps))
             engine = engine_class(recipe)(recipe, config, world)
             checkpoints.restore(engine)
-            if world.is_main and checkpoints.done:
-                checkpoints.rewind_folder()
 
             stopper.training_begins()
             learning_rate, meter = schedule(recipe, len(steps)), Meter(flops, world.device, world.size)
@@ -49,19 +49,28 @@ def train(recipe: Recipe) -> int:
                 for step in steps.after(checkpoints.done):
                     metrics = {"step": step.number, **engine.take(step, learning_rate(step.number - 1))}
                     metrics |= meter.lap(step)
+                    if world.is_main and step.number == checkpoints.done + 1:
+                        checkpoints.rewind_folder()  # only now that a step has succeeded
+                        trackers.start(folder.path, checkpoints.run_id, checkpoints.done)
+                    if suite and (
+                        step.number == len(steps) or (recipe.eval_steps and step.number % recipe.eval_steps == 0)
+                    ):
+                        with meter.paused():
+                            metrics |= _evaluate(suite, engine, folder, step.number)
                     if world.is_main:
-                        if step.number == 1:  # only now is a run that this one overwrites given up
-                            checkpoints.rewind_folder()
                         folder.log(metrics)
+                        trackers.log(metrics)
                         show(metrics)
                     verdict = stopper.after(step.number, world)
                     if verdict.save:
-                        checkpoints.save(step.number, engine)
-                        meter.restart()
+                        with meter.paused():
+                            checkpoints.save(step.number, engine)
                     if verdict.stop and step.number < len(steps):
                         world.accelerator.print(f"Saved {folder.checkpoint(step.number)}; the same command goes on.")
                         return 128 + signal.SIGTERM if verdict.terminated else 0
 
+            if world.is_main and checkpoints.done == len(steps):  # only the export was left
+                checkpoints.rewind_folder()
             if recipe.save_final and (model := engine.whole_model()) is not None:
                 stop_token = encoder.chat.stop_token if any(corpus.has_chat for corpus in mix.corpora) else None
                 export(model, encoder.tokenizer, engine.dtype, folder.path, stop_token)
@@ -69,3 +78,19 @@ def train(recipe: Recipe) -> int:
             if world.is_main:
                 folder.finish()
     return 0
+
+
+def _introduction(recipe: Recipe, steps: Steps, suite: Suite | None, world: World) -> str:
+    lines = [f"{report.summary(steps.mix, recipe.max_length)}; {len(steps):,} steps"]
+    if suite and suite.mix:
+        lines.append(f"Held out: {report.summary(suite.mix, recipe.max_length)}")
+    if world.size > 1:
+        lines.append(f"engine {recipe.engine}, {world.parallel}")
+    return "\n".join(lines)
+
+
+def _evaluate(suite: Suite, engine: Engine, folder: RunFolder, step: int) -> dict[str, float]:
+    results = suite.run(engine)
+    if engine.world.is_main:
+        write_results({"step": step} | results, folder.path / "eval" / f"step-{step}")
+    return headline(results)

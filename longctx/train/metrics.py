@@ -1,6 +1,8 @@
 """Measuring a step: its speed and its memory."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -26,13 +28,18 @@ class Meter:
         self._gpu = device if device.type == "cuda" else None
         name = torch.cuda.get_device_name(self._gpu) if self._gpu else ""
         self._peak_tflops = next((peak for model, peak in PEAK_TFLOPS.items() if model in name), None)
-        self.restart()
+        self._restart()
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
             torch.cuda.reset_peak_memory_stats(self._gpu)
         self._started = time.perf_counter()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        yield
+        self._restart()
 
     def lap(self, step: Step) -> dict[str, Any]:
         if self._gpu:
@@ -49,7 +56,7 @@ class Meter:
             "mfu": self._peak_tflops and tflops / self._peak_tflops,
             **self._memory(),
         }
-        self.restart()
+        self._restart()
         return measured
 
     def _memory(self) -> dict[str, float]:

@@ -15,7 +15,7 @@ from longctx.config import Recipe, UserError
 from longctx.recipe_files import save_recipe
 
 METRICS = "metrics.jsonl"
-_UNFINISHED = "UNFINISHED"
+UNFINISHED = "UNFINISHED"
 
 
 class RunFolder(contextlib.ExitStack):
@@ -28,7 +28,7 @@ class RunFolder(contextlib.ExitStack):
         held = [name for name in ("final", "adapter", METRICS) if (self.path / name).exists()]
         held += [folder.name for folder in self.checkpoints().values()]
         only_final_is_missing = recipe.save_final and "final" not in held and self.checkpoints() and METRICS in held
-        if held and not ((self.path / _UNFINISHED).exists() or only_final_is_missing or recipe.overwrite_output_dir):
+        if held and not ((self.path / UNFINISHED).exists() or only_final_is_missing or recipe.overwrite_output_dir):
             raise UserError(
                 f"output_dir {self.path} already holds a finished run ({held[0]}); "
                 "choose another, or replace it with --overwrite_output_dir"
@@ -46,7 +46,7 @@ class RunFolder(contextlib.ExitStack):
     def begin(self, done: int, metrics: bytes) -> None:
         self._claim()
         note = "This run has not reached its last step. Run the same command again to go on.\n"
-        atomic.write(self.path / _UNFINISHED, note.encode())
+        atomic.write(self.path / UNFINISHED, note.encode())
         for leftover in self.path.glob(atomic.LEFTOVERS):
             shutil.rmtree(leftover, ignore_errors=True)
         for step, folder in _numbered(self.path / "eval", "step").items():
@@ -64,7 +64,7 @@ class RunFolder(contextlib.ExitStack):
         if not self._recipe.save_final and final.resolve() != Path(self._recipe.model_name_or_path).resolve():
             for stale in (final, self.path / "adapter"):  # of the run that this one has overwritten
                 atomic.remove(stale)
-        (self.path / _UNFINISHED).unlink()
+        (self.path / UNFINISHED).unlink()
 
     def _claim(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -24,6 +24,10 @@ def progress_display(total: int, enabled: bool) -> Iterator[Callable[[dict[str, 
             bar.update(task, completed=metrics["step"], description=line)
             if not as_bar:
                 print(line, flush=True)
+            if results := [
+                f"{name} {metrics[name]:.4f}" for name in ("eval_loss", "needle_accuracy") if name in metrics
+            ]:
+                print(f"{metrics['step']}/{total}", *results, sep="  ", flush=True)
 
         yield show
 

@@ -154,3 +154,10 @@ def test_when_one_rank_fails_all_exit_with_its_message(tmp_path, base):
         on_ranks(3, second_rank_fails, base | {"max_length": 64, "output_dir": tmp_path / "run"}, tmp_path)
     assert "the disk is full" in (tmp_path / "1.log").read_text()
     assert all("rank 1 failed: the disk is full" in (tmp_path / f"{rank}.log").read_text() for rank in (0, 2))
+
+
+def test_one_ranks_long_document_does_not_change_anothers_dynamic_rope(tmp_path, base):
+    keys = base | {"model_name_or_path": save_model(tmp_path / "m", "dynamic"), "max_length": 48, "learning_rate": 0}
+    keys |= {"dataset": write_rows(tmp_path / "two.jsonl", labelled_rows(40, 10)), "max_steps": 3}
+    on_ranks(2, run_commands, [("train", keys | {"output_dir": tmp_path / "run"}, None)])
+    assert len({step["loss"] for step in read_metrics(tmp_path / "run")}) == 1

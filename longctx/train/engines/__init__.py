@@ -6,7 +6,7 @@ from longctx.train.engines.ddp import Ddp
 from longctx.train.engines.fsdp import Fsdp
 from longctx.train.engines.zero import Zero
 
-__all__ = ["Engine", "engine_class"]
+__all__ = ["Ddp", "Engine", "Fsdp", "engine_class"]
 
 
 def engine_class(recipe: Recipe) -> type[Engine]:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from longctx.config import Recipe, UserError
 from longctx.data.steps import Step
+from longctx.eval.scorer import Scores
 from longctx.hf.loading import make_trainable, own_rows, skeleton
+from longctx.hf.scores import TokenScores
 from longctx.train.optimizer import MOMENTS, build_optimizer, create_moments, whole_shape
 from longctx.train.world import World
 
@@ -24,26 +26,25 @@ Reader = Callable[[str, int, Tensor], None]  # fills the tensor with a saved one
 class Engine(ABC):
     """Every engine wraps the model over all ranks and averages their gradients, whether they share rows or not."""
 
-    def __init__(self, recipe: Recipe, config: Any, world: World) -> None:
-        self.recipe, self.config, self.world = recipe, config, world
+    def __init__(self, recipe: Recipe, config: Any, world: World, *, trains: bool = True) -> None:
+        self.recipe, self.config, self.world, self._trains = recipe, config, world, trains
         self.dtype: torch.dtype = getattr(torch, str(recipe.dtype))
-        self.model = self._load()
-        self.optimizer = build_optimizer(self.model, recipe)
-        self._wrapped = self._wrap()
+        self.data_place = world.parallel.data_rank, world.parallel.data_size
+        self.model = self._wrapped = self._load()
+        if trains:
+            self.optimizer = build_optimizer(self.model, recipe)
+            self._wrapped = self._wrap()
         self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parts = ("weight",) if recipe.optim == "sgd" else ("weight", *MOMENTS)
 
     def take(self, step: Step, learning_rate: float) -> dict[str, float]:
         """One optimizer step on the mean loss over all the step's targets."""
-        world, sharing = self.world, self.recipe.sequence_parallel_size > 1
         # Dropout then depends on nothing that a checkpoint would have to hold.
-        torch.manual_seed(int(np.random.SeedSequence([self.recipe.seed, step.number, world.rank]).generate_state(1)[0]))
-        batches = [send_to_device(batch.inputs, world.device, non_blocking=True) for batch in step.micro_batches]
-        # A shard's loss already carries its weight.
-        weights = [1 if sharing else batch.targets / step.targets * world.size for batch in step.micro_batches]
-        batches = world.parallel.shard(batches) if sharing else batches
-        losses = [self._accumulate(b, weight, b is batches[-1]) for b, weight in zip(batches, weights, strict=True)]
-        loss = world.parallel.reduce_loss(torch.stack(losses).sum()).item()
+        seeds = np.random.SeedSequence([self.recipe.seed, step.number, self.world.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        batches = self._weighted_batches(step)
+        losses = [self._accumulate(inputs, weight, inputs is batches[-1][0]) for inputs, weight in batches]
+        loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         grad_norm = self._update() if math.isfinite(loss) else math.nan
@@ -53,6 +54,24 @@ class Engine(ABC):
                 "lower learning_rate"
             )
         return {"loss": loss, "grad_norm": grad_norm, "learning_rate": learning_rate}
+
+    @torch.no_grad()
+    def score(self, step: Step) -> Scores:
+        """The step's forward passes alone, without dropout."""
+        losses, columns = [], []
+        self.model.eval()
+        for inputs, weight in self._weighted_batches(step):
+            scores, tokens = TokenScores(), inputs["input_ids"]
+            with _explaining_memory(inputs), self._autocast():
+                losses.append(self._wrapped(**inputs, longctx_scores=scores).loss * weight)
+            positions = inputs.get("position_ids", torch.arange(tokens.shape[1], device=tokens.device))
+            columns.append((positions.expand_as(tokens).flatten()[scores.places] + 1, scores.losses, scores.missed))
+        self.model.train()
+        loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
+        return Scores(loss, *map(torch.cat, zip(*columns, strict=True)))
+
+    def total(self, tensor: Tensor) -> Tensor:
+        return self.world.total(tensor)
 
     def own_state(self) -> Iterator[tuple[str, Tensor]]:
         """This rank's rows of the trained weights in float32, and of AdamW's moments. All ranks must go through it."""
@@ -103,20 +122,25 @@ class Engine(ABC):
         model.generation_config.update(**self.model.generation_config.to_diff_dict())
         return model
 
+    def _weighted_batches(self, step: Step) -> list[tuple[dict[str, Any], float]]:
+        world = self.world
+        batches = [send_to_device(batch.inputs, world.device, non_blocking=True) for batch in step.micro_batches]
+        if self.recipe.sequence_parallel_size > 1:  # a shard's loss already carries its weight
+            return [(shard, 1) for shard in world.parallel.shard(batches)]
+        weights = [batch.targets / step.targets * world.size for batch in step.micro_batches]
+        return list(zip(batches, weights, strict=True))
+
     def _accumulate(self, inputs: dict[str, Any], weight: float, last: bool) -> Tensor:
-        with self._micro_step(last):
-            try:
-                # Autocast's cache would hold a 16-bit copy of every weight at once.
-                mixed = self.dtype != torch.float32
-                with torch.autocast(self.world.device.type, self.dtype, enabled=mixed, cache_enabled=False):
-                    loss = self._wrapped(**inputs).loss * weight
-                self._backward(loss)
-            except torch.OutOfMemoryError:
-                raise UserError(
-                    f"the GPU ran out of memory on {inputs['input_ids'].numel()} tokens; set offload_activations, "
-                    "lora_r, engine or sequence_parallel_size, or lower max_length or per_device_train_batch_size"
-                ) from None
+        with self._micro_step(last), _explaining_memory(inputs):
+            with self._autocast():
+                loss = self._wrapped(**inputs).loss * weight
+            self._backward(loss)
         return loss.detach()
+
+    def _autocast(self) -> torch.autocast:
+        # Its cache would hold a 16-bit copy of every weight at once.
+        mixed = self.dtype != torch.float32
+        return torch.autocast(self.world.device.type, self.dtype, enabled=mixed, cache_enabled=False)
 
     def _micro_step(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -159,3 +183,14 @@ class Engine(ABC):
     @abstractmethod
     def _update(self) -> float:
         """Clip the gradient, step the optimizer, clear the gradient, and return its norm before clipping."""
+
+
+@contextlib.contextmanager
+def _explaining_memory(inputs: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"the GPU ran out of memory on {inputs['input_ids'].numel()} tokens; set offload_activations, "
+            "lora_r, engine or sequence_parallel_size, or lower max_length or per_device_train_batch_size"
+        ) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from longctx.hf.loading import load_model
+from longctx.hf.loading import load_model, load_weights, patch_for_training
 from longctx.train.engines.base import Engine
 
 
@@ -15,6 +15,8 @@ class Ddp(Engine):
         return self.model if self.world.is_main else None
 
     def _load(self) -> Any:
+        if not self._trains:
+            return patch_for_training(load_weights(self.recipe, self.config, self.world.device), self.recipe)
         return load_model(self.recipe, self.config, self.world.device)
 
     def _wrap(self) -> Any:

@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from longctx.data.steps import Step
+from longctx.eval.scorer import Scores
 from longctx.hf.decoder import decoder_layers
 from longctx.hf.loading import load_own_rows, make_trainable, own_rows, patch_for_training, replace_parameters, skeleton
 from longctx.train.engines.base import Engine
@@ -20,9 +22,16 @@ _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module
 
 
 class Fsdp(Engine):
+    def score(self, step: Step) -> Scores:
+        scores = super().score(step)
+        self.model.reshard()  # the outermost unit waits for a backward
+        return scores
+
     def _load(self) -> Any:
         recipe, device = self.recipe, self.world.device
         model = make_trainable(skeleton(recipe, self.config), recipe)
+        if not self._trains:
+            model.requires_grad_(False)
         # Adapters and buffers are small and already hold their values. The rest has no memory until it is sharded.
         adapters = {name: p.detach() for name, p in model.named_parameters() if ".lora_" in name}
         buffers = dict(model.named_buffers())

@@ -1,0 +1,1 @@
+"""Held-out loss, loss by position, and needle retrieval."""

@@ -1,0 +1,91 @@
+"""Needle retrieval: a number is hidden in a long text, and the model must repeat it at the end.
+
+One forward pass scores a sample. If each token of the answer is the model's first choice after the ones before it,
+greedy decoding would have written exactly that answer.
+"""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from longctx.config import Recipe, UserError
+from longctx.data.documents import Document
+from longctx.data.steps import FILLER, Step, micro_batch
+from longctx.data.tokenising import Tokeniser
+from longctx.eval.scorer import Scorer
+from longctx_kernels.layers.cross_entropy import IGNORE
+from longctx_kernels.runtime import say_once
+
+_NAMES = (
+    "amber", "basalt", "cedar", "dune", "ember", "fjord", "garnet", "heron",
+    "indigo", "juniper", "kestrel", "lagoon", "meadow", "nectar", "orchid", "pebble",
+)  # fmt: skip
+_QUESTION = "\nThe secret number of the {} is"
+
+
+class Cell(NamedTuple):
+    length: int
+    depth: float  # how far into the text the needle that is asked for lies
+    keys: int  # needles in the text, each with another name
+
+
+class Needles:
+    def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
+        self._tokeniser, self._seed, self._samples = Tokeniser(tokenizer), recipe.seed, recipe.needle_samples
+        lengths = recipe.needle_lengths or [max(recipe.max_length // part, 1) for part in (8, 4, 2, 1)]
+        self.cells = []
+        for length, keys in itertools.product(sorted(set(lengths)), sorted(set(recipe.needle_keys))):
+            if length >= self._least_length(keys):
+                self.cells += [Cell(length, depth, keys) for depth in sorted(set(recipe.needle_depths))]
+            elif recipe.needle_lengths:
+                raise UserError(f"needle_lengths: {keys} needles need {self._least_length(keys)} tokens, not {length}")
+            else:
+                say_once("needle retrieval leaves out the lengths that are too short for its needles")
+
+    def accuracies(self, scorer: Scorer) -> list[dict[str, Any]]:
+        group, groups = scorer.data_place
+        samples = list(itertools.product(self.cells, range(self._samples)))
+        misses = torch.zeros(len(samples), dtype=torch.int64)
+        for first in range(0, len(samples), groups):
+            documents = [self.document(*sample) for sample in samples[first : first + groups]]
+            own = documents[group : group + 1]
+            lengths = np.array([len(document.input_ids) for document in documents])
+            targets = sum(document.targets for document in documents)
+            step = Step(0, [micro_batch(own or [FILLER], packing=True)], lengths[:0], lengths, targets, 0)
+            misses[first + group : first + group + len(own)] = int(scorer.score(step).missed.sum())
+        found = (scorer.total(misses) == 0).view(-1, self._samples).double().mean(1).tolist()
+        return [
+            cell._asdict() | {"samples": self._samples, "accuracy": accuracy}
+            for cell, accuracy in zip(self.cells, found, strict=True)
+        ]
+
+    def document(self, cell: Cell, sample: int) -> Document:
+        """Exactly `cell.length` tokens, of which the answer's are the targets."""
+        rng = np.random.default_rng([self._seed, cell.length, round(cell.depth * 1000), cell.keys, sample])
+        names = rng.choice(_NAMES, cell.keys, replace=False)
+        numbers = 10**6 + rng.choice(9 * 10**6, cell.keys, replace=False)
+        facts = [f"{_QUESTION.format(name)} {number}" for name, number in zip(names, numbers, strict=True)]
+        needles = self._tokeniser.plain([f"{fact}.\n" for fact in facts])
+        ((ending, is_answer),) = self._tokeniser.with_targets([(facts[0], [(facts[0].rindex(" "), len(facts[0]))])])
+        opening, _ = self._tokeniser.frame(ending)
+
+        room = cell.length - sum(map(len, (opening, *needles, ending)))
+        hay = self._haystack.take(rng.integers(len(self._haystack)) + np.arange(room), mode="wrap")
+        places = [round(cell.depth * room), *rng.integers(room + 1, size=cell.keys - 1)]
+        text = np.insert(hay, np.repeat(places, list(map(len, needles))), np.concatenate(needles))
+        ids = np.concatenate([opening, text, ending])
+        return Document(ids, np.where(np.pad(is_answer, (len(ids) - len(ending), 0)), ids, IGNORE))
+
+    @functools.cached_property
+    def _haystack(self) -> np.ndarray:
+        """Python's language reference: long, real prose that every installation has."""
+        from pydoc_data.topics import topics
+
+        return self._tokeniser.plain([" ".join(" ".join(topics.values()).split())])[0]
+
+    def _least_length(self, keys: int) -> int:
+        facts = self._tokeniser.plain([f"{_QUESTION.format(name)} 9876543.\n" for name in _NAMES])
+        return (keys + 1) * (max(map(len, facts)) + 7)  # another number may take a token for each digit

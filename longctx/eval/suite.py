@@ -1,0 +1,54 @@
+"""The evaluations that a recipe asks for, and the folder that each round of them writes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from longctx import atomic
+from longctx.config import Recipe, UserError
+from longctx.data.documents import Encoder
+from longctx.data.mix import Mix
+from longctx.data.sources import Files, Hub
+from longctx.eval.loss import held_out_loss
+from longctx.eval.needles import Needles
+from longctx.eval.scorer import Scorer
+
+FORMAT_VERSION = 1
+
+
+class Suite:
+    def __init__(self, recipe: Recipe, held_out: list[Files | Hub], encoder: Encoder) -> None:
+        self._recipe = recipe
+        can_hide_needles = encoder.tokenizer is not None and encoder.tokenizer.is_fast
+        tasks = recipe.eval_tasks or ["loss"] * bool(held_out) + ["needles"] * can_hide_needles
+        if "needles" in tasks and not can_hide_needles:
+            raise UserError("needle retrieval needs a model with a tokenizer.json")
+        needles = Needles(encoder.tokenizer, recipe) if "needles" in tasks else None
+        self._needles = needles if needles and needles.cells else None
+        if not held_out and ("loss" in tasks or self._needles is None):
+            raise UserError("eval_dataset is not set; give it in the recipe or as --eval_dataset")
+        self.mix = Mix.read(held_out, encoder, recipe) if "loss" in tasks else None
+
+    def run(self, scorer: Scorer) -> dict[str, Any]:
+        """All ranks must call it."""
+        results = {} if self.mix is None else held_out_loss(scorer, self.mix, self._recipe)
+        return results | ({"needles": self._needles.accuracies(scorer)} if self._needles else {})
+
+
+def headline(results: dict[str, Any]) -> dict[str, float]:
+    metrics = {"eval_loss": results["loss"]} if "loss" in results else {}
+    if cells := results.get("needles"):
+        metrics["needle_accuracy"] = sum(cell["accuracy"] for cell in cells) / len(cells)
+    return metrics
+
+
+def write_results(results: dict[str, Any], folder: Path) -> None:
+    from longctx.eval import plots  # matplotlib is slow to import
+
+    with atomic.replacing(folder) as partial:
+        text = json.dumps({"format_version": FORMAT_VERSION, **results}, indent=1)
+        (partial / "results.json").write_text(text + "\n", encoding="utf-8")
+        if "loss_by_position" in results:
+            plots.plot_loss_by_position({folder.name: results["loss_by_position"]}, partial / "loss_by_position.png")
+        if "needles" in results:
+            plots.plot_needles(results["needles"], partial / "needles.png")
