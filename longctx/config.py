@@ -102,6 +102,8 @@ class Recipe:
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = _key("linear", "the schedule")
     warmup_steps: float = _key(0, "a number of steps or, below 1, a share of all steps", least=0)
     weight_decay: float = _key(0.0, "applies to matrices, not to norms and biases", least=0)
+    adam_beta1: float = _key(0.9, "how slowly AdamW's mean of the gradient moves", least=0, below=1)
+    adam_beta2: float = _key(0.999, "the same for its mean of the gradient's square", least=0, below=1)
     max_grad_norm: float = _key(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
 
     lora_r: int | None = _key(None, "LoRA's rank; without it every weight trains", least=1)

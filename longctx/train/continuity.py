@@ -14,7 +14,7 @@ _FIXED = (
 )  # fmt: skip
 _ADJUSTABLE = (
     "model_name_or_path", "dtype", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay",
-    "max_grad_norm", "lora_dropout",
+    "adam_beta1", "adam_beta2", "max_grad_norm", "lora_dropout",
 )  # fmt: skip
 _LENGTH = "the number of steps (max_steps or num_train_epochs)"
 

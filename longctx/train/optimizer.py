@@ -21,7 +21,8 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     groups = [group for group in groups if group["params"]]
     if recipe.optim == "sgd":
         return torch.optim.SGD(groups, recipe.learning_rate)
-    return torch.optim.AdamW(groups, recipe.learning_rate, fused=recipe.optim == "adamw_torch_fused" or None)
+    fused = recipe.optim == "adamw_torch_fused" or None
+    return torch.optim.AdamW(groups, recipe.learning_rate, (recipe.adam_beta1, recipe.adam_beta2), fused=fused)
 
 
 def whole_shape(parameter: nn.Parameter) -> list[int]:

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Checks a recipe across machines, and trains if the check passes:
 #   sbatch recipes/slurm/train.sbatch llama-3.1-70b-full-128k --dataset /data/books
+# It saves and exits 40 minutes before the time limit. Submit it again to go on.
 #SBATCH --job-name=longctx
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
@@ -14,5 +15,5 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 for command in check train; do
     srun --kill-on-bad-exit torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \
         --rdzv-backend c10d --rdzv-endpoint "$first_node:${MASTER_PORT:-29500}" --rdzv-id "$SLURM_JOB_ID-$command" \
-        -m -- longctx "$command" "$@"
+        -m -- longctx "$command" --max_runtime 84000 "$@"
 done

@@ -14,6 +14,7 @@ from tests.train.runs import (
     assert_took_the_large_batchs_step,
     flags,
     labelled_rows,
+    one_large_batch,
     read_metrics,
     save_model,
     train,
@@ -57,6 +58,20 @@ def test_epochs_see_every_row_once_and_max_steps_goes_on(tmp_path, base, rows):
     assert [step["tokens"] for step in by_steps[:6]] == [step["tokens"] for step in by_epochs]
     assert [step["step"] for step in by_steps] == list(range(1, 8))
     assert not (tmp_path / "a" / "final").exists()
+
+
+def test_adamw_and_its_schedule_follow_pytorchs_on_the_stock_model(tmp_path, base, rows):
+    settings = {"learning_rate": 1e-2, "adam_beta1": 0.5, "adam_beta2": 0.6, "weight_decay": 2, "max_grad_norm": 0}
+    metrics = train(tmp_path / "run", **base, **settings, max_steps=4, gradient_accumulation_steps=8)
+    stock = tiny_model()
+    groups = [{"params": [p], "weight_decay": 2 * (p.ndim > 1)} for p in stock.parameters()]
+    optimizer = torch.optim.AdamW(groups, 1e-2, (0.5, 0.6))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 4)
+    for step in metrics:
+        assert step["loss"] == pytest.approx(one_large_batch(stock, rows)[0], rel=1e-4)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
 
 
 def test_small_updates_add_up_in_bfloat16(tmp_path, base):
