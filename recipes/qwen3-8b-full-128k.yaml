@@ -2,7 +2,7 @@
 model_name_or_path: Qwen/Qwen3-8B-Base
 max_length: 131072
 rope_type: yarn
-rope_factor: 4  # from 32K, as Qwen documents for inference
+rope_factor: 4  # Qwen3 was trained at 32K
 num_processes: 8
 engine: fsdp
 sequence_parallel_size: 8  # 16K tokens on each GPU

@@ -15,6 +15,7 @@ from longctx.data.rows import Conversation
 from longctx_kernels.runtime import say_once
 
 _MARK = re.compile(r"zq(\d+)([ct])qz")  # a message's number, and whether this is its content or its tool call
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _PROBES = ["zqFirstQuestion", "zqFirstAnswer", "zqSecondQuestion", "zqSecondAnswer"]
 _TOOL = {
     "name": "zqTool",
@@ -44,6 +45,12 @@ class ChatFormat:
         messages, trained, tools, options = conversation
         if tools and not self._shows_tools:
             raise UserError("the row has tools, which the chat template leaves out; set chat_template")
+        for role in {message["role"] for message in messages} - _ROLES:
+            # Most templates print any role, and a misspelt assistant would go untrained.
+            if not re.search(rf"""['"]{re.escape(role)}['"]""", str(self._tokenizer.chat_template)):
+                raise UserError(
+                    f"the role {role!r} is not in the chat template, nor one of {', '.join(sorted(_ROLES))}"
+                )
         apply = functools.partial(self._apply, tools=tools, options=options)
         text = apply(messages)
         marked, marks = self._locate(text, messages, apply)

@@ -47,7 +47,13 @@ def read_records(file: Path, raw: IO[bytes], form: str | None, wanted: Container
         compression = _COMPRESSIONS.get(file.suffix.lower())
         stream = raw if compression is None else pa.input_stream(raw, compression)
         text = io.TextIOWrapper(stream, encoding="utf-8-sig")
-        readers = {None: _unnamed, "text": _text, "jsonl": _json_lines, "json": _json, "csv": _csv}
+        readers: dict[str | None, Any] = {
+            None: _unnamed,
+            "text": _text,
+            "jsonl": _json_lines,
+            "json": _json,
+            "csv": _csv,
+        }
         yield from readers[form](text, file)
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
@@ -101,7 +107,9 @@ def _unnamed(text: IO[str], file: Path) -> Iterator[Record]:
 
 def _json_lines(text: IO[str], file: Path) -> Iterator[Record]:
     for number, line in enumerate(text, 1):
-        if line.strip():
+        if number == 1 and line.startswith("["):  # an array under the wrong name
+            yield from _json(text, file, line)
+        elif line.strip():
             try:  # files that were joined end to end keep their byte-order marks
                 value = json.loads(_without_nul(line, file).lstrip("\ufeff"))
             except json.JSONDecodeError as error:
@@ -109,10 +117,9 @@ def _json_lines(text: IO[str], file: Path) -> Iterator[Record]:
             yield _json_record(value, f"{file}, line {number}")
 
 
-def _json(text: IO[str], file: Path) -> Iterator[Record]:
+def _json(text: IO[str], file: Path, buffer: str = "") -> Iterator[Record]:
     """One array of objects, or objects one after another."""
-    decoder, buffer, at, line = json.JSONDecoder(), "", 0, 1
-    in_array = False
+    decoder, at, line, in_array = json.JSONDecoder(), 0, 1, False
     while True:
         start = (_SPACE_AND_COMMAS if in_array else _SPACE).match(buffer, at).end()  # type: ignore[union-attr]
         line, at = line + buffer.count("\n", at, start), start
@@ -143,7 +150,8 @@ def _csv(text: IO[str], file: Path) -> Iterator[Record]:
     else:
         return
     delimiter = "\t" if ".tsv" in file.name.lower() else max(",;\t|", key=header.count)
-    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # else a cell's first space is its own
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     number = first
     try:
         names = next(reader)

@@ -1,6 +1,8 @@
 """Telling the user what became of their data."""
 
+import io
 import itertools
+import sys
 
 import numpy as np
 from rich.console import Console
@@ -24,6 +26,8 @@ def summary(mix: Mix, max_length: int) -> str:
 
 
 def show(mix: Mix, encoder: Encoder) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack the sample's characters
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     console.print(summary(mix, encoder.max_length), "", "Documents by length", *_histogram(mix.lengths), sep="\n")
     for corpus in mix.corpora:

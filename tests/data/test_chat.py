@@ -130,6 +130,7 @@ def test_a_template_with_no_end_of_turn_gets_eos():
         (SIMPLE, {"tools": TOOLS}, "has tools, which the chat template leaves out"),
         (SIMPLE, {"messages": [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}]}, "tool calls of message 2"),
         (SIMPLE.replace("in messages", "in messages if m.role != 'system'"), {"system": "s"}, r"message 1 \(system"),
+        (SIMPLE, {"messages": [{"role": "asistant", "content": "a"}]}, "the role 'asistant'"),
         (SIMPLE.replace("| trim", "~ m.content | length"), {}, "changes the text"),
         ("{{ raise_exception('no such role') }}", {}, "no such role"),
     ],

@@ -38,6 +38,8 @@ def table(write, rows=ROWS):
         {"a.json.gz": gzip.compress(lines(*ROWS).encode())},
         {"a.csv": 'id,text\n1,"a\nb"\n2,"c,""d"""\n'},
         {"A.CSV": '\ufeffsep=;\r\n\r\n Text ;id\r\n"a\r\nb";1;\r\n;\r\n\r\n"c,""d""";2'},
+        {"spaced.csv": 'id, text\n1, "a\nb"\n2, "c,""d"""\n'},
+        {"array.jsonl": json.dumps(ROWS, indent=2)},
         {"a.tsv": 'text\n"a\nb"\n"c,""d"""\n'},
         {"a.parquet": table(pq.write_table)},
         {"a.arrow": table(pyarrow.feather.write_feather)},
