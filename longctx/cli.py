@@ -64,7 +64,7 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
     if arguments.command == "eval":
         from longctx.train.evaluate import evaluate
 
-        evaluate(recipe, model_was_named="model_name_or_path" in flags)
+        evaluate(recipe, flags)
         return 0
 
     from longctx.train.loop import train

@@ -40,7 +40,7 @@ class Source:
     """An entry of `dataset` that says more than a path."""
 
     path: str = _key("", "a file, a folder, a pattern, or a name on the Hub")
-    subset: str | None = _key(None, "a configuration on the Hub, or a word in the paths of a folder's files")
+    subset: str | None = _key(None, "a configuration on the Hub, or a subfolder, or a word in files' names")
     split: str | None = _key(None, "likewise; on the Hub, train unless given")
     format: Literal["text", "jsonl", "json", "csv", "parquet", "arrow"] | None = _key(None, "whatever the files' names")
     columns: dict[str, str] | None = _key(None, "in place of the recipe's")

@@ -8,6 +8,7 @@ the assistant's header and on to the end-of-turn token, both of which are learne
 import bisect
 import functools
 import re
+from datetime import datetime
 from typing import Any
 
 from longctx.config import UserError, blaming
@@ -40,7 +41,7 @@ class ChatFormat:
         if len(closing) > 1:
             say_once(f"the template's end of turn, {last and last[0]!r}, is several tokens; generate with stop_strings")
 
-    def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
+    def render(self, conversation: Conversation, date: datetime) -> tuple[str, list[tuple[int, int]]]:
         """The text, and where in it each trained turn starts and ends."""
         messages, trained, tools, options = conversation
         if tools and not self._shows_tools:
@@ -51,7 +52,7 @@ class ChatFormat:
                 raise UserError(
                     f"the role {role!r} is not in the chat template, nor one of {', '.join(sorted(_ROLES))}"
                 )
-        apply = functools.partial(self._apply, tools=tools, options=options)
+        apply = functools.partial(self._apply, tools=tools, options={"strftime_now": date.strftime, **options})
         text = apply(messages)
         marked, marks = self._locate(text, messages, apply)
         places, spans, end = sorted(marks.values()), [], 0

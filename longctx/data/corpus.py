@@ -82,7 +82,9 @@ def _rows(found: Files | Hub, encoder: Encoder, enough: Enough) -> Iterator[dict
     seen = documents = tokens = too_long = longest = 0
     first_too_long = ""
     with _progress(found) as show:
-        for origin, document, fate, dropped, is_chat in encoder.encode(found.records(), found.source.columns):
+        for origin, document, fate, dropped, is_chat in encoder.encode(
+            found.records(), found.source.columns, found.date
+        ):
             ids = document.input_ids.astype(np.int32)
             labels = ids[:0] if document.labels is None else document.labels.astype(np.int32)
             yield {

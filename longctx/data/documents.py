@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,8 +66,9 @@ class Encoder:
     def _tokeniser(self) -> Tokeniser:
         return Tokeniser(self.tokenizer)
 
-    def encode(self, records: Iterable[Record], columns: dict[str, str] | None = None) -> Iterator[Outcome]:
-        for batch in self._batches(records, columns):
+    def encode(self, records: Iterable[Record], columns: dict[str, str] | None, date: datetime) -> Iterator[Outcome]:
+        """Chat templates that print today's date get `date`, so that the same data gives the same tokens tomorrow."""
+        for batch in self._batches(records, functools.partial(self._rendered, columns=columns, date=date)):
             passages = [row for _, row in batch if isinstance(row, _Passage)]
             plain: Iterator[np.ndarray] = iter(())
             masked: Iterator[tuple[np.ndarray, np.ndarray]] = iter(())
@@ -86,11 +88,11 @@ class Encoder:
                 for document in documents:
                     yield Outcome(origin, *self._fitted(document), isinstance(row, _Passage) and row.is_chat)
 
-    def _batches(self, records: Iterable[Record], columns: Any) -> Iterator[list[tuple[str, Tokens | _Passage]]]:
+    def _batches(self, records: Iterable[Record], render: Any) -> Iterator[list[tuple[str, Tokens | _Passage]]]:
         batch, size = [], 0
         for origin, fields in records:
             with _located(origin):
-                row = self._rendered(fields, columns)
+                row = render(fields)
             if isinstance(row, _Passage) and row.targets is None and (not row.text or row.text.isspace()):
                 continue
             batch.append((origin, row))
@@ -101,14 +103,14 @@ class Encoder:
         if batch:
             yield batch
 
-    def _rendered(self, fields: dict[str, Any], columns: Any) -> Tokens | _Passage:
+    def _rendered(self, fields: dict[str, Any], columns: Any, date: datetime) -> Tokens | _Passage:
         row = recognise(fields, columns, chat=bool(getattr(self.tokenizer, "chat_template", None)))
         if isinstance(row, Tokens):
             return row
         if self.tokenizer is None:
             raise UserError("this is text, but the model has no tokenizer; give rows of input_ids instead")
         if not isinstance(row, Text):
-            passage = _Passage(*self.chat.render(row), is_chat=True) if row.messages else _Passage("", [], True)
+            passage = _Passage(*self.chat.render(row, date), is_chat=True) if row.messages else _Passage("", [], True)
         elif row.prompt is None:
             passage = _Passage(row.text, None)
         else:

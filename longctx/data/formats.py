@@ -42,11 +42,11 @@ def read_records(file: Path, raw: IO[bytes], form: str | None, wanted: Container
     """`wanted` names the columns that are worth converting, in lower case."""
     try:
         if form in ("parquet", "arrow"):
-            yield from table_records(_parquet(raw) if form == "parquet" else _arrow(raw), str(file), wanted)
+            yield from _table(_parquet(raw) if form == "parquet" else _arrow(raw), str(file), wanted)
             return
         compression = _COMPRESSIONS.get(file.suffix.lower())
         stream = raw if compression is None else pa.input_stream(raw, compression)
-        text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+        text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")  # so that we can name the line
         readers: dict[str | None, Any] = {
             None: _unnamed,
             "text": _text,
@@ -55,28 +55,30 @@ def read_records(file: Path, raw: IO[bytes], form: str | None, wanted: Container
             "csv": _csv,
         }
         yield from readers[form](text, file)
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"cannot read {file}: {error}") from None
 
 
-def table_records(batches: Iterable[Any], name: str, wanted: Container[str]) -> Iterator[Record]:
+def table_record(origin: str, row: dict[str, Any]) -> Record:
+    return Record(origin, {name: _without_nulls(cell) for name, cell in row.items()})
+
+
+def _table(batches: Iterable[Any], name: str, wanted: Container[str]) -> Iterator[Record]:
     numbers = itertools.count(1)
     for batch in batches:
-        unread = dict.fromkeys(batch.column_names)
+        unread = dict.fromkeys(batch.column_names, ...)
         batch = batch.select([column for column in unread if column.strip().lower() in wanted])
         for first in range(0, len(batch), _ROWS_AT_ONCE):
             for row in batch.slice(first, _ROWS_AT_ONCE).to_pylist():
-                yield Record(f"{name}, row {next(numbers)}", unread | without_nulls(row))
+                yield table_record(f"{name}, row {next(numbers)}", unread | row)
 
 
-def without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """A table gives every message the keys of all the others, as nulls, and chat templates would print those."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [without_nulls(item) for item in value]
+        return [_without_nulls(item) for item in value]
     return value
 
 
@@ -95,7 +97,7 @@ def _arrow(raw: IO[bytes]) -> Iterator[Any]:
 
 
 def _text(text: IO[str], file: Path) -> Iterator[Record]:
-    yield Record(str(file), {"text": _without_nul(text.read(), file)})
+    yield Record(str(file), {"text": _checked(text.read(), file, 1)})
 
 
 def _unnamed(text: IO[str], file: Path) -> Iterator[Record]:
@@ -108,10 +110,10 @@ def _unnamed(text: IO[str], file: Path) -> Iterator[Record]:
 def _json_lines(text: IO[str], file: Path) -> Iterator[Record]:
     for number, line in enumerate(text, 1):
         if number == 1 and line.startswith("["):  # an array under the wrong name
-            yield from _json(text, file, line)
+            yield from _json(text, file, _checked(line, file, 1))
         elif line.strip():
             try:  # files that were joined end to end keep their byte-order marks
-                value = json.loads(_without_nul(line, file).lstrip("\ufeff"))
+                value = json.loads(_checked(line, file, number).lstrip("\ufeff"))
             except json.JSONDecodeError as error:
                 raise _not_json(file, number, error) from None
             yield _json_record(value, f"{file}, line {number}")
@@ -130,8 +132,8 @@ def _json(text: IO[str], file: Path, buffer: str = "") -> Iterator[Record]:
             value, end = decoder.raw_decode(buffer, at)
         except json.JSONDecodeError as error:
             cut_short = error.msg.startswith("Unterminated string") or error.pos > len(buffer) - 16
-            if cut_short and (more := _without_nul(text.read(max(_JSON_CHUNK, len(buffer) - at)), file)):
-                buffer, at = buffer[at:] + more, 0
+            if cut_short and (more := text.read(max(_JSON_CHUNK, len(buffer) - at))):
+                buffer, at = _checked(buffer[at:] + more, file, line), 0
                 continue
             if at == len(buffer) and not in_array:
                 return
@@ -142,7 +144,7 @@ def _json(text: IO[str], file: Path, buffer: str = "") -> Iterator[Record]:
 
 def _csv(text: IO[str], file: Path) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
-    lines, first = (_without_nul(line, file) for line in text), 1
+    lines, first = (_checked(line, file, number) for number, line in enumerate(text, 1)), 1
     for header in lines:
         if header.strip(" \t\n,;") and not header.startswith("sep="):  # Excel's own hint
             break
@@ -168,9 +170,14 @@ def _csv(text: IO[str], file: Path) -> Iterator[Record]:
         raise UserError(f"{file}, line {number}: not valid CSV: {error}") from None
 
 
-def _without_nul(text: str, file: Path) -> str:
+def _checked(text: str, file: Path, first_line: int) -> str:
     if "\0" in text:
         raise UserError(f"{file} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise UserError(f"{file}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     return text
 
 

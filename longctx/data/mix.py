@@ -39,7 +39,8 @@ class Mix:
     @classmethod
     def read(cls, found: list[Files | Hub], encoder: Encoder, recipe: Recipe, rows: float = math.inf) -> "Mix":
         """Stops once there is enough for `rows`. The cache's lock lets one process tokenise while the others wait."""
-        total = sum(one.source.weight or 1 for one in found)
+        weights = [one.source.weight for one in found]
+        total = sum(weight or 1 for weight in weights) if any(weights) else 1  # in one pool, any may have to fill it
         corpora = []
         for one in found:
             tokens = rows * recipe.max_length * (one.source.weight or 1) / total

@@ -1,6 +1,8 @@
 """Recognising what kind of row a record is, and bringing all kinds down to three."""
 
 import json
+import math
+import re
 from typing import Any, NamedTuple
 
 from longctx.config import COLUMNS, UserError
@@ -18,6 +20,7 @@ _LISTS = {
     "input_ids", "labels", "attention_mask", "position_ids",
     "messages", "conversations", "history", "tools", "chat_template_kwargs",
 }  # fmt: skip
+_MESSAGES_AS_JSON = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _MAY_BE_ABSENT = ("tools", "system", "history", "chat_template_kwargs")
 _TRLS_MASKS = ("completion_mask", "assistant_masks", "seq_lengths")
 _ROLES = {
@@ -34,8 +37,8 @@ class Text(NamedTuple):
 class Conversation(NamedTuple):
     messages: list[dict[str, Any]]
     trained: list[bool]  # for each message
-    tools: list[dict[str, Any]] | None = None
-    template_options: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None
+    template_options: dict[str, Any]
 
 
 class Tokens(NamedTuple):
@@ -55,8 +58,10 @@ def recognise(fields: dict[str, Any], columns: dict[str, str] | None, chat: bool
     for role, name in (columns or {}).items():
         if name not in row and name.strip().lower() not in row and role not in _MAY_BE_ABSENT:
             raise UserError(f"columns names {name!r}, but the row has {_found(fields)}")
-    row |= {role: row.get(name, row.get(name.strip().lower())) for role, name in (columns or {}).items()}
-    row = {name: value for name, value in row.items() if value is not None and (value != "" or name not in _LISTS)}
+    mapped = {role: row.get(name, row.get(name.strip().lower())) for role, name in (columns or {}).items()}
+    spoken_for = {name.strip().lower() for name in (columns or {}).values()}
+    row = {name: value for name, value in row.items() if name not in spoken_for} | mapped
+    row = {name: value for name, value in row.items() if not _is_null(value) and (value != "" or name not in _LISTS)}
     named = [kind for kind, needed in _KINDS.items() if (columns or {}).keys() & needed]
     kind = next((kind for kind in named or _KINDS if row.keys() >= set(_KINDS[kind])), None)
     if kind is None:
@@ -75,6 +80,8 @@ def recognise(fields: dict[str, Any], columns: dict[str, str] | None, chat: bool
     if kind != "prompt":
         return _conversation(row, [], _structure(row, kind))
     prompt, completion = row["prompt"], row["completion"]
+    if all(isinstance(cell, str) and _MESSAGES_AS_JSON.match(cell) for cell in (prompt, completion)):
+        prompt, completion = _structure(row, "prompt"), _structure(row, "completion")
     if not isinstance(prompt, list) and not isinstance(completion, list):
         return Text(_text(completion, "completion"), _text(prompt, "prompt"))
     prompt = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
@@ -86,7 +93,7 @@ def recognise(fields: dict[str, Any], columns: dict[str, str] | None, chat: bool
 def _alpaca(row: dict[str, Any], chat: bool) -> Text | Conversation:
     instruction, given, output = (_text(row.get(name, ""), name) for name in ("instruction", "input", "output"))
     history = _structure(row, "history") or []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UserError("history must be a list of [instruction, output] pairs")
     if not chat and not history:
         sections = {
@@ -115,7 +122,9 @@ def _conversation(row: dict[str, Any], context: list[Any], turns: Any) -> Conver
             [{"role": "system", "content": _text(row["system"], "system")}, *messages],
             [False, *trained],
         )
-    return Conversation(messages, trained, _structure(row, "tools") or None, _structure(row, "chat_template_kwargs"))
+    if not isinstance(options := _structure(row, "chat_template_kwargs") or {}, dict):
+        raise UserError("chat_template_kwargs must be an object")
+    return Conversation(messages, trained, _structure(row, "tools") or None, options)
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
@@ -139,6 +148,8 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _content(content: Any) -> str:
+    if isinstance(content, dict) and content.get("type") == "text":
+        content = [content]
     if isinstance(content, dict):  # a tool's result
         return json.dumps(content, ensure_ascii=False)
     if not isinstance(content, list):
@@ -155,7 +166,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError("a tool call needs a function's name and its arguments")
-    function = {"name": function["name"], "arguments": _decoded(function.get("arguments") or {}, "arguments")}
+    arguments = function.get("arguments", function.get("parameters"))
+    if arguments is None and (others := function.keys() - {"name", "id", "type", "arguments"}):
+        raise UserError(f"a tool call has {min(others)!r} where its arguments should be")
+    function = {"name": function["name"], "arguments": _decoded(arguments or {}, "arguments")}
     return ({"id": call["id"]} if "id" in call else {}) | {"type": "function", "function": function}
 
 
@@ -172,12 +186,16 @@ def _decoded(value: Any, name: str) -> Any:
 
 
 def _text(value: Any, name: str) -> str:
-    if type(value) in (int, float):  # an answer such as 42
+    if type(value) in (int, float) and math.isfinite(value):  # an answer such as 42
         return str(value)
     if not isinstance(value, str):
         raise UserError(f"{name} must be a string, not {json.dumps(value, default=str)[:40]}")
     return value
 
 
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas leaves an empty cell
+
+
 def _found(fields: dict[str, Any]) -> str:
-    return ", ".join(repr(name[:40]) for name in fields) or "no keys"
+    return ", ".join(repr(name[:40]) + " (empty)" * _is_null(value) for name, value in fields.items()) or "no keys"

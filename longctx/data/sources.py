@@ -1,21 +1,22 @@
 """Finding a dataset: as files on this machine, or on the Hub."""
 
 import dataclasses
+import datetime
 import glob
 import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import datasets
 
 from longctx.config import Recipe, Source, UserError, as_list, blaming
-from longctx.data.formats import Record, format_of, read_records, without_nulls
+from longctx.data.formats import Record, format_of, read_records, table_record
 from longctx.data.rows import columns_to_read
 
 STDLIB = "stdlib:"
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(state|dataset_(infos?|dict))\.json", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_BESIDE_SAVED_DATA = re.compile(r"state\.json|cache-\w+\.arrow")  # `map` leaves its results there
 _HELD_OUT = {"dev", "eval", "test", "val", "valid", "validation"}
 _HUB_NAME = re.compile(r"\w[\w-]*(/\w[\w.-]*)?")
 
@@ -27,6 +28,7 @@ class Files:
         stats = [file.stat() for file in files]
         self.version = [(str(f.resolve()), s.st_size, s.st_mtime_ns) for f, s in zip(files, stats, strict=True)]
         self.size: int | None = sum(stat.st_size for stat in stats)
+        self.date = datetime.datetime.fromtimestamp(max(stat.st_mtime for stat in stats))
         self.position = 0  # how much of `size` has been read
 
     def records(self) -> Iterator[Record]:
@@ -53,16 +55,17 @@ class Hub:
                 builder.download_and_prepare()
             self._rows = builder.as_streaming_dataset(split) if streaming else builder.as_dataset(split)
         self.size = None if streaming else len(self._rows)
+        self.date = datetime.datetime.now()
         self.position = 0
 
     def records(self) -> Iterator[Record]:
         wanted, rows = columns_to_read(self.source.columns), self._rows
-        unread = dict.fromkeys(rows.column_names or ())
+        unread = dict.fromkeys(rows.column_names or (), ...)
         if read := [name for name in unread if name.strip().lower() in wanted]:
             rows = rows.select_columns(read)  # images and audio would be decoded
         with blaming(f"cannot read {self._name}"):
             for self.position, row in enumerate(rows, 1):
-                yield Record(f"{self.source.path}, row {self.position}", unread | without_nulls(row))
+                yield table_record(f"{self.source.path}, row {self.position}", unread | row)
 
 
 def find_sources(recipe: Recipe, key: str = "dataset") -> list[Files | Hub]:
@@ -78,7 +81,8 @@ def find_sources(recipe: Recipe, key: str = "dataset") -> list[Files | Hub]:
             found.append(Hub(source, recipe.streaming, key))
             continue
         # Patterns may overlap, and no file is to count twice.
-        files = {(file.resolve(), str(source.columns)): file for file in find_files(source, key)}
+        reading = repr((source.columns, source.format, source.max_tokens))
+        files = {(file.resolve(), reading): file for file in find_files(source, key)}
         if new := [file for identity, file in files.items() if identity not in taken or source.weight]:
             found.append(Files(source, new))
         taken.update(files)
@@ -102,24 +106,34 @@ def find_files(source: Source, key: str = "dataset") -> list[Path]:
 
 
 def _chosen(files: list[Path], folder: Path, source: Source, name: str) -> list[Path]:
-    """In a folder, a split or a subset is a word of the files' paths, as in `en/train-00000.parquet`."""
-
-    def named(word: str, file: Path) -> Any:
-        return re.search(rf"(?<![a-z]){re.escape(word.lower())}(?![a-z])", str(file.relative_to(folder)).lower())
+    def named(word: str, among: list[Path], by_name: list[Path] | None = None) -> list[Path]:
+        """Those in a folder of that name, as in `train/a.txt`; if none is, those like `wiki-train-0.parquet`."""
+        inside = [file for file in among if word.lower() in map(str.lower, file.relative_to(folder).parts[:-1])]
+        pattern = re.compile(rf"(?<![a-z]){re.escape(word)}(?![a-z])", re.IGNORECASE)
+        return inside or [file for file in (among if by_name is None else by_name) if pattern.search(file.name)]
 
     if source.format != "text" and any(source.format or format_of(file) for file in files):
-        files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
+        files = [file for file in files if not _is_about_the_data(file)]
     for word in filter(None, (source.subset, source.split)):
-        if not (files := [file for file in files if named(word, file)]):
-            raise UserError(f"{name} has no file with {word} in its path")
-    tables = [file for file in files if source.split is None and source.format != "text" and format_of(file)]
-    held_out = next((file for file in tables for word in _HELD_OUT if named(word, file)), None)
-    if held_out and any(named("train", file) for file in tables if file != held_out):
-        raise UserError(
-            f"{name} holds several splits, such as {held_out.relative_to(folder)}; "
-            f"choose one, as in {{path: {source.path}, split: train}}"
-        )
+        if not (files := named(word, files)):
+            raise UserError(f"{name} has no folder or file named for {word}")
+    if source.split is None and source.format != "text":
+        data = [file for file in files if format_of(file) or ".txt" in map(str.lower, file.suffixes)]
+        # A book's title may hold any word.
+        tables = [file for file in data if format_of(file) or file.name.lower().split(".")[0] in {"train", *_HELD_OUT}]
+        training = set(named("train", data, tables))
+        held_out = [file for word in sorted(_HELD_OUT) for file in named(word, data, tables) if file not in training]
+        if training and held_out:
+            raise UserError(
+                f"{name} holds several splits, such as {held_out[0].relative_to(folder)}; "
+                f"choose one, as in {{path: {source.path}, split: train}}"
+            )
     return files
+
+
+def _is_about_the_data(file: Path) -> bool:
+    saved_to_disk = _BESIDE_SAVED_DATA.fullmatch(file.name) and file.with_name("dataset_info.json").exists()
+    return bool(saved_to_disk or _ABOUT_THE_DATA.fullmatch(file.name))
 
 
 def _is_hub_name(name: str) -> bool:

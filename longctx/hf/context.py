@@ -53,6 +53,7 @@ def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
         raise UserError("rope_factor needs a rope_type: linear, dynamic, yarn, llama3 or longrope")
     unscaled = _unscaled_context(config, parameters)
     former_factor = parameters.get("factor") or config.max_position_embeddings / unscaled
+    long_enough = kind == former and recipe.max_length <= (_context(config, [parameters]) or 0)
     if kind != former:
         if former != "default":
             say_once(f"rope_type {kind} replaces the {former} scaling that the model was trained with")
@@ -60,7 +61,7 @@ def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
             del parameters[name]
         parameters |= {"rope_type": kind, **(_LLAMA3_BAND if kind == "llama3" else {})}
         config.max_position_embeddings, former_factor = unscaled, 1.0
-    factor = float(recipe.rope_factor or max(recipe.max_length / unscaled, former_factor))
+    factor = float(recipe.rope_factor or max(0 if long_enough else recipe.max_length / unscaled, former_factor))
     # Phi-3 keeps the unscaled context outside, where it takes precedence, and works the factor out from it.
     like_phi3 = hasattr(config, "original_max_position_embeddings")
     if kind != "default" and not (kind == "longrope" and like_phi3 and "factor" not in parameters):
@@ -73,6 +74,8 @@ def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
         _set_longrope_factors(parameters, config, recipe, factor / former_factor)
     if kind in ("linear", "longrope"):  # so that the factor and the unscaled context can be found again
         config.max_position_embeddings = round(unscaled * factor)
+    if kind == "llama3" and (factor != former_factor or not long_enough):
+        config.max_position_embeddings = max(config.max_position_embeddings, round(unscaled * factor))
 
 
 def _set_longrope_factors(parameters: dict[str, Any], config: Any, recipe: Recipe, growth: float) -> None:
@@ -95,5 +98,7 @@ def _unscaled_context(config: Any, parameters: dict[str, Any]) -> int:
 def _context(config: Any, chosen: list[dict[str, Any]]) -> int | None:
     if (stated := getattr(config, "max_position_embeddings", None)) is None:
         return None
-    scaled = [round(_unscaled_context(config, p) * p["factor"]) for p in chosen if p.get("factor")]
+    # Llama 3's factor says nothing of its reach: 3.1 has 8, 3.2 has 32, and both go 16 times as far.
+    stretching = [p for p in chosen if p.get("factor") and p["rope_type"] != "llama3"]
+    scaled = [round(_unscaled_context(config, p) * p["factor"]) for p in stretching]
     return max([stated, *scaled])

@@ -47,6 +47,7 @@ class Checkpoints:
 
     def rewind_folder(self) -> None:
         """On the main rank: leave in the run's folder only what leads up to this start."""
+        self._run.claim()
         for step, folder in self._run.checkpoints().items():
             if folder in self._damaged or not (folder / files.MANIFEST).exists():
                 folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
@@ -59,7 +60,7 @@ class Checkpoints:
         manifest = {
             "step": step,
             "run_id": self.run_id,
-            "resume_from_checkpoint": self._recipe.resume_from_checkpoint,
+            "start": self._how_started(),
             "identity": self._identity,
             "frozen_checksum": engine.frozen_checksum,
             "updates": engine.updates(step),
@@ -83,15 +84,18 @@ class Checkpoints:
 
     def _choose(self) -> _Start | None:
         choice, run = self._recipe.resume_from_checkpoint, self._run
-        own = [] if self._recipe.overwrite_output_dir else list(run.checkpoints().values())
+        own = list(run.checkpoints().values())
+        overwrites = self._recipe.overwrite_output_dir and choice is not True
+        if overwrites and (choice is False or not run.is_unfinished):
+            own = []
         if choice is False and own:
             raise UserError(f"{run.path} holds checkpoints; to start afresh there, add --overwrite_output_dir")
         named = Path(choice).expanduser() if isinstance(choice, str) else None
         for folder in own:
             manifest = files.read_manifest(folder)
-            # If the command that names a checkpoint has since got further, it goes on from there.
-            if named and manifest and manifest["resume_from_checkpoint"] != choice:
-                if named.resolve().parent != run.path.resolve():
+            # A command that says where to start, if it is run again, goes on from as far as it has got.
+            if (named or overwrites) and manifest and not self._is_by_this_command(manifest):
+                if named and not overwrites and named.resolve().parent != run.path.resolve():
                     raise UserError(f"{run.path} holds another run's checkpoints; add --overwrite_output_dir")
             elif damaged := self._damaged_file(folder, manifest):
                 self._damaged.append(folder)
@@ -106,6 +110,12 @@ class Checkpoints:
         if choice is True:
             raise UserError(f"resume_from_checkpoint is true, but {run.path} has no whole checkpoint to go on from")
         return None
+
+    def _how_started(self) -> dict[str, Any]:
+        return {name: getattr(self._recipe, name) for name in ("resume_from_checkpoint", "overwrite_output_dir")}
+
+    def _is_by_this_command(self, manifest: dict[str, Any]) -> bool:
+        return manifest["start"] == self._how_started() and manifest["identity"] == self._identity
 
     def _damaged_file(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
         world = self._world

@@ -1,6 +1,7 @@
 """`longctx eval`: a recipe's evaluations of its trained model, without an optimizer."""
 
 import dataclasses
+from collections.abc import Container
 
 from longctx.config import Recipe, UserError
 from longctx.data import report
@@ -14,7 +15,9 @@ from longctx.train.settings import resolved
 from longctx.train.world import World
 
 
-def evaluate(recipe: Recipe, model_was_named: bool) -> None:
+def evaluate(recipe: Recipe, flags: Container[str]) -> None:
+    """`flags` are the keys that the command line gave, which count over what the run was trained with."""
+    model_was_named = "model_name_or_path" in flags
     recipe = resolved(recipe)
     folder = writable_output_dir(recipe)
     trained = not model_was_named and (folder / "final").is_dir()
@@ -23,6 +26,11 @@ def evaluate(recipe: Recipe, model_was_named: bool) -> None:
     changes = {key.name: key.default for key in dataclasses.fields(recipe) if key.name.startswith("lora_")}
     if trained:
         changes |= {"model_name_or_path": str(folder / "final"), "random_init": False}
+        changes |= {
+            key.name: None
+            for key in dataclasses.fields(recipe)
+            if key.name.startswith("rope_") and key.name not in flags
+        }
     recipe = dataclasses.replace(recipe, **changes)  # type: ignore[arg-type]
 
     held_out = find_sources(recipe, "eval_dataset") if recipe.eval_dataset else []

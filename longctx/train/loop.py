@@ -1,6 +1,7 @@
 """A training run, from top to bottom. Whatever can be checked is checked before the weights load."""
 
 import signal
+import sys
 
 from longctx.config import Recipe
 from longctx.data import report
@@ -92,5 +93,8 @@ def _introduction(recipe: Recipe, steps: Steps, suite: Suite | None, world: Worl
 def _evaluate(suite: Suite, engine: Engine, folder: RunFolder, step: int) -> dict[str, float]:
     results = suite.run(engine)
     if engine.world.is_main:
-        write_results({"step": step} | results, folder.path / "eval" / f"step-{step}")
+        try:
+            write_results({"step": step} | results, folder.path / "eval" / f"step-{step}")
+        except OSError as error:  # not worth the steps since the last checkpoint
+            print(f"longctx: cannot write this evaluation's files: {error}", file=sys.stderr)
     return headline(results)

@@ -25,16 +25,28 @@ class RunFolder(contextlib.ExitStack):
         super().__init__()
         self._recipe, self.path = recipe, writable_output_dir(recipe)
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        held = [name for name in ("final", "adapter", METRICS) if (self.path / name).exists()]
-        held += [folder.name for folder in self.checkpoints().values()]
+        self._held_at_first = held = self._held()
         only_final_is_missing = recipe.save_final and "final" not in held and self.checkpoints() and METRICS in held
-        if held and not ((self.path / UNFINISHED).exists() or only_final_is_missing or recipe.overwrite_output_dir):
+        if held and not (self.is_unfinished or only_final_is_missing or recipe.overwrite_output_dir):
             raise UserError(
                 f"output_dir {self.path} already holds a finished run ({held[0]}); "
                 "choose another, or replace it with --overwrite_output_dir"
             )
         if held and os.environ.get("RANK", "0") == "0":
-            self._claim()
+            self.claim()
+
+    @property
+    def is_unfinished(self) -> bool:
+        return (self.path / UNFINISHED).exists()
+
+    def claim(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.enter_context(self._lock)
+        except filelock.Timeout:
+            raise UserError(f"another process is training in output_dir {self.path}") from None
+        if self._held() != self._held_at_first:
+            raise UserError(f"another process has trained in output_dir {self.path} since this one started")
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
@@ -44,7 +56,6 @@ class RunFolder(contextlib.ExitStack):
         return _numbered(self.path, "checkpoint")
 
     def begin(self, done: int, metrics: bytes) -> None:
-        self._claim()
         note = "This run has not reached its last step. Run the same command again to go on.\n"
         atomic.write(self.path / UNFINISHED, note.encode())
         for leftover in self.path.glob(atomic.LEFTOVERS):
@@ -64,14 +75,12 @@ class RunFolder(contextlib.ExitStack):
         if not self._recipe.save_final and final.resolve() != Path(self._recipe.model_name_or_path).resolve():
             for stale in (final, self.path / "adapter"):  # of the run that this one has overwritten
                 atomic.remove(stale)
+        atomic.remove(self.path / "eval" / "final")
         (self.path / UNFINISHED).unlink()
 
-    def _claim(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(self._lock)
-        except filelock.Timeout:
-            raise UserError(f"another process is training in output_dir {self.path}") from None
+    def _held(self) -> list[str]:
+        names = [name for name in ("final", "adapter", METRICS) if (self.path / name).exists()]
+        return names + [folder.name for folder in self.checkpoints().values()]
 
 
 def writable_output_dir(recipe: Recipe) -> Path:

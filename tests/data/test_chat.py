@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import re
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from longctx.config import UserError
 from longctx.data.chat import ChatFormat
 from longctx.data.rows import recognise
-from tests.data.loading import documents, ids, lines, targets, texts
+from tests.data.loading import documents, ids, lines, read, targets, texts
 from tests.tokenizer import character_tokenizer
 from tests.train.runs import save_model, train, write_rows
 
@@ -40,7 +42,7 @@ def with_template(template):
 
 
 def trained_text(tokenizer, messages, **row):
-    text, spans = ChatFormat(tokenizer).render(recognise({"messages": messages, **row}, None, True))
+    text, spans = ChatFormat(tokenizer).render(recognise({"messages": messages, **row}, None, True), datetime.now())
     return [text[start:end] for start, end in spans]
 
 
@@ -51,6 +53,7 @@ def trained_text(tokenizer, messages, **row):
         {"messages": turns([{"type": "text", "text": "a"}], " b\n", "c", [{"type": "text", "text": "d"}])},
         {"messages": json.dumps(turns("a", "b", "c", "d"))},
         {"conversations": [{"from": w, "value": v} for w, v in zip(("human", "gpt") * 2, "abcd", strict=True)]},
+        {"messages": turns({"type": "text", "text": "a"}, "b", "c", "d"), "system": float("nan")},
         {"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]},
     ],
 )
@@ -64,7 +67,10 @@ def test_each_spelling_with_eos_as_the_pad_token(load, row):
 
 def test_turns_of_weight_zero_and_of_a_prompt_are_not_trained(load):
     *prompt, completion = turns("a", "b", "c", "d")
-    rows = [{"prompt": prompt, "completion": [completion]}, {"messages": [*prompt, completion | {"weight": 0}]}]
+    rows = [
+        {"prompt": json.dumps(prompt), "completion": json.dumps([completion])},
+        {"messages": [*prompt, completion | {"weight": 0}]},
+    ]
     mix = load({"a.jsonl": lines(*rows, {"messages": turns("a")})}, 99, tokenizer=with_template(SIMPLE))
     assert (targets(mix), mix.lengths[2]) == (["d</s>", "b</s>"], 0)
 
@@ -113,10 +119,23 @@ def test_tools_read_alike_from_openais_json_sharegpt_and_parquet(load):
     other = CALL | {"function": {"name": "add", "arguments": {"another": "argument"}}}
     sharegpt = [{"from": "human", "value": "a"}, {"from": "function_call", "value": json.dumps(CALL["function"])}]
     pq.write_table(pa.Table.from_pylist([row(CALL), row(other)]), parquet := io.BytesIO())
-    files = {"a.jsonl": lines(row(CALL), row(openai), {"conversations": sharegpt, "tools": TOOLS})}
+    files = {
+        "a.jsonl": lines(
+            row(CALL),
+            row(openai),
+            row({"name": "add", "parameters": {"term": 77}}),
+            {"conversations": sharegpt, "tools": TOOLS},
+        )
+    }
     tokenizer = with_template((PUBLISHED / "qwen2_5.jinja").read_text(encoding="utf-8"))
     first, *others, _ = ids(load(files | {"b.parquet": parquet.getvalue()}, 999, tokenizer=tokenizer))
-    assert others == [first] * 3
+    assert others == [first] * 4
+
+
+def test_a_template_that_prints_the_date_gets_the_files(tmp_path):
+    file = write_rows(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}])
+    os.utime(file, (1e9, 1e9))
+    assert texts(read(str(file), 99, tokenizer=with_template("{{ strftime_now('%Y') }}" + SIMPLE)))[0][:4] == "2001"
 
 
 def test_a_template_with_no_end_of_turn_gets_eos():

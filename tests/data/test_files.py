@@ -73,7 +73,11 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, chunk
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.txt": "é".encode("latin-1")}, "a.txt is not UTF-8"),
+        ({"a.txt": "é".encode("latin-1")}, "a.txt, line 1: not UTF-8"),
+        ({"a.jsonl": '{"text": "a"}\n{"text": "é"}'.encode("latin-1")}, "a.jsonl, line 2: not UTF-8"),
+        ({"a.json": '[\n{"text": "é"}]'.encode("latin-1")}, "a.json, line 2: not UTF-8"),
+        ({"a.csv": "text\na\né".encode("latin-1")}, "a.csv, line 3: not UTF-8"),
+        ({"train.txt": "a", "valid.txt": "b"}, "several splits"),
         ({"a.txt": "text".encode("utf-16-le")}, "UTF-16"),
         ({"a.txt": lines(*ROWS)}, "looks like JSON Lines"),
         ({"a.XLSX": "a"}, "xlsx files are not read"),
@@ -100,7 +104,19 @@ def test_a_split_of_a_dataset_saved_to_disk(tmp_path):
     datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(
         tmp_path
     )
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "mapped"})
     assert texts(read(Source(path=str(tmp_path), split="train"))) == texts(read(str(tmp_path / "train"))) == TEXTS
+
+
+def test_a_word_in_a_title_or_in_another_folders_name_is_no_split(load):
+    books = {"train/acid_test.txt": "a", "test/night_train.txt": "b"}
+    tables = {"train_test/x-train.csv": "text\na", "train_test/x-test.csv": "text\nb"}
+    for files in (books, tables):
+        assert [texts(load(files, source={"split": split})) for split in ("train", "test")] == [
+            ["<s>a</s>"],
+            ["<s>b</s>"],
+        ]
+    assert len(texts(load({"acid_test.txt": "a", "night_train.txt": "b", "license.csv": "text\nc"}))) == 3
 
 
 def test_overlapping_patterns_give_a_file_once(tmp_path):

@@ -82,6 +82,19 @@ def test_on_several_ranks(tmp_path, keys, rows, engine, ranks, sharing):
     assert_as_stock(results(tmp_path, "base"), tiny_model("gemma3"), rows)
 
 
+def test_final_keeps_the_rope_that_it_was_trained_with_unless_a_flag_says_otherwise(tmp_path, keys):
+    train(tmp_path / "run", **keys | {"max_length": 512, "eval_tasks": "loss"}, rope_type="linear")
+    for flag, factor in (([], 2), (["--rope_factor", "8"], 8)):
+        assert main(["eval", str(tmp_path / "run/resolved_recipe.yaml"), "--max_length", "2048", *flag]) == 0
+        assert results(tmp_path / "run", "final")["rope_parameters"]["full_attention"]["factor"] == factor
+
+
+def test_results_that_cannot_be_written_do_not_cost_the_run(tmp_path, keys):
+    (tmp_path / "eval").write_text("in the way")
+    assert "eval_loss" in train(tmp_path, **keys)[-1]
+    assert (tmp_path / "final").exists()
+
+
 def test_only_evaluation_may_go_beyond_the_models_context(tmp_path, keys):
     keys |= {"max_length": 300, "output_dir": tmp_path / "run", "eval_tasks": "loss"}
     assert (main(["train", *flags(**keys)]), main(["eval", *flags(**keys)])) == (1, 0)

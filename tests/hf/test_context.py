@@ -60,6 +60,18 @@ def test_longrope_stretches_a_models_own_factors_or_takes_searched_ones():
         extended(tiny_config(), rope_type="longrope", rope_long_factor=[1, 2])
 
 
+@pytest.mark.parametrize("factor", [2.0, 8.0])
+def test_a_released_llama3_reaches_as_far_as_its_config_says(factor):
+    def released():
+        rope = {"rope_type": "llama3", "rope_theta": 1e4, "factor": factor, **LLAMA3}
+        return tiny_config(rope_parameters=rope, max_position_embeddings=1024)
+
+    assert extended(released(), rope_type="llama3").to_dict() == released().to_dict()
+    with pytest.raises(UserError, match="context of 1024"):
+        extended(released(), 2048)
+    assert extended(released(), 2048, rope_type="llama3").max_position_embeddings == 2048
+
+
 def test_a_new_theta_covers_max_length():
     config = extended(tiny_config(), rope_theta=1e6)
     assert (config.rope_parameters["rope_theta"], config.max_position_embeddings) == (1e6, 1024)

@@ -297,8 +297,35 @@ def test_a_finished_run_is_replaced_only_when_asked(keys, capsys):
     assert "finished run" in capsys.readouterr().err
     assert (run(keys, 2, overwrite_output_dir=True, seed=1), checkpoints(keys)) == (0, [2])
     assert (keys["output_dir"] / "final").exists()
+    assert (run(keys, 3, overwrite_output_dir=True, seed=1), checkpoints(keys)) == (0, [2, 3])  # the same command
+    assert (run(keys, 1, overwrite_output_dir=True, seed=1, resume_from_checkpoint=False), checkpoints(keys)) == (
+        0,
+        [1],
+    )
     assert run(keys, seed=1) == 0
     assert_same_run(keys["output_dir"], unbroken(keys, seed=1))
+
+
+def test_going_back_twice_and_extending_a_finished_run(keys):
+    keys |= {"lr_scheduler_type": "constant_with_warmup", "save_steps": 1, "save_total_limit": "null"}
+    assert run(keys, 3) == 0
+    back = keys | {"resume_from_checkpoint": keys["output_dir"] / "checkpoint-2", "allow_recipe_change": True}
+    assert (run(back, 4, learning_rate=0.5), run(back, max_steps=4)) == (0, 0)
+    assert run(keys, overwrite_output_dir=True, resume_from_checkpoint=True) == 0
+    assert_same_run(keys["output_dir"], unbroken(keys))
+
+
+def test_a_run_that_finished_while_another_was_starting_is_kept(keys, capsys):
+    take, others = Engine.take, [keys | {"max_steps": 2}]
+
+    def after_another_run(engine, step, learning_rate):
+        if others:
+            assert run(others.pop()) == 0
+        return take(engine, step, learning_rate)
+
+    with mock.patch.object(Engine, "take", after_another_run):
+        assert (run(keys), len(read_metrics(keys["output_dir"]))) == (1, 2)
+    assert "since this one started" in capsys.readouterr().err
 
 
 def test_two_runs_cannot_share_a_folder(keys, capsys):
