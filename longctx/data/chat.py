@@ -16,6 +16,7 @@ from longctx.data.rows import Conversation
 from longctx_kernels.runtime import say_once
 
 _MARK = re.compile(r"zq(\d+)([ct])qz")  # a message's number, and whether this is its content or its tool call
+_CLOCK = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 _PROBES = ["zqFirstQuestion", "zqFirstAnswer", "zqSecondQuestion", "zqSecondAnswer"]
 _TOOL = {
@@ -52,7 +53,9 @@ class ChatFormat:
                 raise UserError(
                     f"the role {role!r} is not in the chat template, nor one of {', '.join(sorted(_ROLES))}"
                 )
-        apply = functools.partial(self._apply, tools=tools, options={"strftime_now": date.strftime, **options})
+        # Templates can be given no function, so the date is written into the template.
+        template = _CLOCK.sub(lambda call: date.strftime(call[1]), self._tokenizer.get_chat_template(tools=tools))
+        apply = functools.partial(self._apply, tools=tools, options=options | {"chat_template": template})
         text = apply(messages)
         marked, marks = self._locate(text, messages, apply)
         places, spans, end = sorted(marks.values()), [], 0

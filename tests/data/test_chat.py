@@ -132,10 +132,18 @@ def test_tools_read_alike_from_openais_json_sharegpt_and_parquet(load):
     assert others == [first] * 4
 
 
-def test_a_template_that_prints_the_date_gets_the_files(tmp_path):
+@pytest.mark.parametrize(
+    "dated",
+    [
+        "{{ strftime_now('%b %Y') }}",
+        '{{ strftime_now( "%b" ) + " " + strftime_now("%Y") }}',
+        "{% set today = strftime_now('%b %Y') if strftime_now is defined else 'Jul 2024' %}{{ today }}",
+    ],
+)
+def test_a_template_that_prints_the_date_gets_the_files(tmp_path, dated):
     file = write_rows(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}])
     os.utime(file, (1e9, 1e9))
-    assert texts(read(str(file), 99, tokenizer=with_template("{{ strftime_now('%Y') }}" + SIMPLE)))[0][:4] == "2001"
+    assert texts(read(str(file), 99, tokenizer=with_template(dated + SIMPLE)))[0].startswith("Sep 2001")
 
 
 def test_a_template_with_no_end_of_turn_gets_eos():
