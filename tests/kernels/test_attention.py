@@ -160,7 +160,8 @@ def test_softcap(target, softcap):
 )
 @pytest.mark.parametrize(("dim", "value_dim"), [(8, 8), (64, 64), (80, 80), (192, 128), (256, 256)])
 def test_head_dims(target, dim, value_dim):
-    q, k, v = random_inputs(target, 140, 140, dim=dim, value_dim=value_dim)
+    kv_heads = 2 if target[1] == "cuda" else 1  # the interpreter takes long over wide heads
+    q, k, v = random_inputs(target, 140, 140, 2 * kv_heads, kv_heads, dim, value_dim)
     assert_exact(target, q, k, v, Spans.causal([140], device=target[1]))
 
 

@@ -1,6 +1,7 @@
 """What every rank would otherwise import or probe for itself, which takes longer than any test here."""
 
 import contextlib
+import gc
 
 import longctx.train.loop  # noqa: F401
 import tests.hf.models  # noqa: F401
@@ -9,3 +10,5 @@ with contextlib.suppress(ImportError):
     import deepspeed.runtime.zero.muon.muon_optimizer
 
     deepspeed.ops.__compatible_ops__  # noqa: B018
+
+gc.freeze()  # or each rank's first collection would copy all of this

@@ -18,7 +18,6 @@ from tests.train.runs import (
     write_rows,
 )
 
-pytestmark = pytest.mark.launches
 RECIPES = Path(__file__).parents[2] / "recipes"
 
 
@@ -51,7 +50,7 @@ def test_num_processes(start):
     assert "data parallel 2 x ring 1 x Ulysses 2" in run["printed"]
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize("engine", [pytest.param("fsdp", marks=pytest.mark.slow), "zero3"])
 def test_accelerate(start, port, engine):
     options = flags(config_file=RECIPES / f"accelerate/{engine}.yaml", num_processes=2, mixed_precision="no")
     run = start("accelerate", "launch", *options, "--main_process_port", port, "-m", "longctx", "train")
@@ -59,6 +58,7 @@ def test_accelerate(start, port, engine):
     assert "data parallel 2" in run["printed"]
 
 
+@pytest.mark.slow
 def test_deepspeed(start, tmp_path, port):
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     options = ["--no_ssh_check", *flags(hostfile="hosts", master_addr="127.0.0.1", master_port=port)]
@@ -67,6 +67,7 @@ def test_deepspeed(start, tmp_path, port):
     assert "data parallel 2" in run["printed"]
 
 
+@pytest.mark.slow
 def test_the_slurm_example_starts_torchrun_on_two_machines(start, tmp_path, monkeypatch, port):
     stand_ins = {"scontrol": "echo 127.0.0.1", "srun": 'shift; "$@" & "$@" && wait $!'}
     for name, body in stand_ins.items():

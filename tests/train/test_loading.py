@@ -60,7 +60,7 @@ def loads_within(engine, small, large):
     assert 0.2 < share < 0.8  # a quarter as read, a quarter in place, and one weight whole
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "qwen3_moe"])
 @pytest.mark.parametrize("engine", SHARDING)
 def test_no_rank_holds_the_whole_model(tmp_path, engine, family):
     tiny_model(family, **LARGE).bfloat16().save_pretrained(tmp_path / "large")  # so that every weight is converted

@@ -122,7 +122,7 @@ def test_engines_over_nccl(keys, tmp_path, engine, offload):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.launches
+@pytest.mark.slow
 def test_signals_reach_the_workers_of_num_processes(keys):
     """And killing the command leaves none of them behind."""
     keys |= {"num_processes": 2, "max_steps": 10**6}
@@ -170,7 +170,7 @@ def killed_at_the_nth_change_to_the_disk(keys, count):
     raise SystemExit(run(keys))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_kill_9_again_and_again(keys, seed):
     keys |= {"save_steps": 2, "save_total_limit": 1}
     want, rng, kills = unbroken(keys), np.random.default_rng(seed), 0
