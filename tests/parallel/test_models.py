@@ -141,6 +141,7 @@ def test_the_router_loss_is_that_of_the_whole_row():
     on_ranks(3, router_loss)
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
     (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])

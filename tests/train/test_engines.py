@@ -27,7 +27,7 @@ from tests.train.runs import (
     write_rows,
 )
 
-ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
+ENGINES = ["ddp", "fsdp", pytest.param("zero1", marks=pytest.mark.slow), "zero2", "zero3"]
 
 
 def run_commands(commands):

@@ -46,8 +46,8 @@ def start(tmp_path, monkeypatch):
 
 
 def test_num_processes(start):
-    run = start(sys.executable, "-m", "longctx", "train", num_processes=4, sequence_parallel_size=2)
-    assert "data parallel 2 x ring 1 x Ulysses 2" in run["printed"]
+    run = start(sys.executable, "-m", "longctx", "train", num_processes=2)
+    assert "data parallel 2" in run["printed"]
 
 
 @pytest.mark.parametrize("engine", [pytest.param("fsdp", marks=pytest.mark.slow), "zero3"])

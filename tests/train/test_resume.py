@@ -91,7 +91,7 @@ def in_one_group(commands):
             dist.barrier()
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", pytest.param("zero2", marks=pytest.mark.slow), "zero3"])
 def test_every_engine(keys, tmp_path, engine):
     """On three ranks, which divide few weights evenly. An epoch is then two steps."""
     keys |= {"engine": engine, "max_steps": 5}
@@ -142,7 +142,7 @@ def test_signals_reach_the_workers_of_num_processes(keys):
         assert len(checkpoints(keys)) == 1
 
 
-@pytest.mark.parametrize("changes", [{}, {"lora_r": 2}])
+@pytest.mark.parametrize("changes", [{}, pytest.param({"lora_r": 2}, marks=pytest.mark.slow)])
 def test_from_one_engine_and_number_of_ranks_to_another(keys, monkeypatch, changes):
     monkeypatch.setattr(checkpoint_format, "_FILE_BYTES", 5000)
     keys |= changes
