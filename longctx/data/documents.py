@@ -14,7 +14,7 @@ from longctx.config import UserError
 from longctx.data.chat import ChatFormat
 from longctx.data.formats import Record
 from longctx.data.rows import Text, Tokens, recognise
-from longctx.data.tokenising import CHARACTERS_PER_BATCH, Tokeniser
+from longctx.data.tokenising import Tokeniser, batches
 from longctx_kernels.layers.cross_entropy import IGNORE
 
 
@@ -68,7 +68,7 @@ class Encoder:
 
     def encode(self, records: Iterable[Record], columns: dict[str, str] | None, date: datetime) -> Iterator[Outcome]:
         """Chat templates that print today's date get `date`, so that the same data gives the same tokens tomorrow."""
-        for batch in self._batches(records, functools.partial(self._rendered, columns=columns, date=date)):
+        for batch in batches(self._rows(records, columns, date), lambda located: _characters(located[1])):
             passages = [row for _, row in batch if isinstance(row, _Passage)]
             plain: Iterator[np.ndarray] = iter(())
             masked: Iterator[tuple[np.ndarray, np.ndarray]] = iter(())
@@ -88,20 +88,13 @@ class Encoder:
                 for document in documents:
                     yield Outcome(origin, *self._fitted(document), isinstance(row, _Passage) and row.is_chat)
 
-    def _batches(self, records: Iterable[Record], render: Any) -> Iterator[list[tuple[str, Tokens | _Passage]]]:
-        batch, size = [], 0
+    def _rows(self, records: Iterable[Record], columns: Any, date: datetime) -> Iterator[tuple[str, Tokens | _Passage]]:
         for origin, fields in records:
             with _located(origin):
-                row = render(fields)
+                row = self._rendered(fields, columns, date)
             if isinstance(row, _Passage) and row.targets is None and (not row.text or row.text.isspace()):
                 continue
-            batch.append((origin, row))
-            size += 100 + (len(row[0]) if isinstance(row[0], str | list) else 0)
-            if size >= CHARACTERS_PER_BATCH:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
+            yield origin, row
 
     def _rendered(self, fields: dict[str, Any], columns: Any, date: datetime) -> Tokens | _Passage:
         row = recognise(fields, columns, chat=bool(getattr(self.tokenizer, "chat_template", None)))
@@ -170,6 +163,10 @@ def _located(origin: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
+
+
+def _characters(row: Tokens | _Passage) -> int:
+    return 100 + (len(row[0]) if isinstance(row[0], str | list) else 0)
 
 
 def _integers(row: Tokens, name: str) -> np.ndarray | None:

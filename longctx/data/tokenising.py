@@ -2,14 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from longctx.config import UserError
+from longctx.config import T, UserError
 
-CHARACTERS_PER_BATCH = 2**21  # the tokenizer spreads a batch over all cores, at some 100 bytes a character
+_CHARACTERS_PER_BATCH = 2**21  # the tokenizer spreads a batch over all cores, at some 100 bytes a character
 _PIECE = 2**16
 _AROUND_A_CUT = 256
 _CUTS = re.compile(r"(?<=\n)(?=\S)|(?<=\S)(?= \S)")
@@ -27,7 +27,7 @@ class Tokeniser:
     def plain(self, texts: list[str]) -> list[np.ndarray]:
         pieces = ((owner, piece) for owner, text in enumerate(texts) for piece in self._pieces(text))
         parts: list[list[np.ndarray]] = [[] for _ in texts]
-        for batch in _batches(pieces):
+        for batch in batches(pieces, lambda owned: len(owned[1])):
             for (owner, _), ids in zip(batch, self._ids([piece for _, piece in batch]), strict=True):
                 parts[owner].append(np.array(ids, dtype=np.int32))
         return [np.concatenate(own) for own in parts]
@@ -79,12 +79,12 @@ class Tokeniser:
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
 
-def _batches(pieces: Iterator[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
+def batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
     batch, size = [], 0
-    for owner, piece in pieces:
-        batch.append((owner, piece))
-        size += len(piece)
-        if size >= CHARACTERS_PER_BATCH:
+    for item in items:
+        batch.append(item)
+        size += characters(item)
+        if size >= _CHARACTERS_PER_BATCH:
             yield batch
             batch, size = [], 0
     if batch:
