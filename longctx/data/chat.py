@@ -64,13 +64,13 @@ class ChatFormat:
                 continue
             mark = marks[number]
             rank = bisect.bisect_left(places, mark)
-            earliest = max(end, places[rank - 1] if rank else 0)
+            before = places[rank - 1] if rank else 0
+            earliest = max(end, before)
             start = text.find(self._header, earliest, mark)
             if start >= 0:
                 start += len(self._header)
             else:  # after a tool's result, some templates go on in another way
                 prompt = _MARK.split(apply(marked[:number], prompt=True))[-1]
-                before = places[rank - 1] if rank else 0
                 start = max(before + len(_shared_start(prompt, text[before:mark])), earliest)
             closer = self._closers.search(text, mark, places[rank + 1] if rank + 1 < len(places) else len(text))
             if closer is None and number == len(messages) - 1:  # something must teach the model to stop
