@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from longctx.hf.attention import NAME, ForwardPass
@@ -16,9 +17,19 @@ from longctx.hf.lora import fuse_lora
 from longctx.hf.masks import padding_of, real_tokens
 from longctx.hf.memory import layers_to_offload
 from longctx.hf.overrides import Forward, by_name
+from longctx.hf.padding import RightPadding
 from longctx.hf.rotary import RotaryForward, length_dependent_from
 from longctx.hf.support import refuse_packing
 from longctx_kernels.runtime import say_once
+
+
+def text_decoder(model: Any) -> Any:
+    """`get_decoder` goes by attribute names, and in some families finds the head, or the model with its head."""
+    decoder = model.get_decoder()
+    if isinstance(decoder, PreTrainedModel) and (decoder is not model or model.get_output_embeddings() is None):
+        return decoder
+    backbones = [child for child in model.children() if isinstance(child, PreTrainedModel)]
+    return backbones[0] if len(backbones) == 1 else None
 
 
 def decoder_layers(decoder: nn.Module) -> list[Any]:
@@ -46,6 +57,7 @@ class DecoderForward:
         if (implementation := decoder.config._attn_implementation) != NAME:
             raise ValueError(f"this model is patched, but its config now asks for {implementation}; patch it again")
         shard = arguments.pop("longctx_shard", None)
+        arguments.pop("logits_to_keep", None)  # some decoders would drop queries by it, after the spans are built
         cache, mask = given_cache(arguments), arguments.get("attention_mask")
         documents = Documents.find(
             real_tokens(mask, inputs), arguments.get("position_ids"), arguments.get("cu_seq_lens_q")
@@ -65,21 +77,31 @@ class DecoderForward:
             if arguments.get("use_cache"):
                 say_once("a checkpointed forward returns no KV cache; to get one, use eval() or torch.no_grad()")
             arguments["use_cache"] = False
+        moved = None
+        if self.token_mixers and mask is not None and cache is None and not _returns_cache(decoder, arguments):
+            moved = RightPadding.if_needed(documents.real, self.token_mixers)
+        if moved is not None:
+            arguments = moved.arguments(arguments)
+            documents = Documents.find(arguments["attention_mask"], arguments["position_ids"], None)
         this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard)
-        with self._checkpointing(decoder, checkpointed, documents.real), self._rope(documents, this_pass):
+        with (
+            self._checkpointing(decoder, checkpointed, documents.real),
+            self._rope(documents, this_pass),
+            self._layers_without_attention(this_pass) as without_attention,
+        ):
             output = stock(**arguments, longctx_pass=this_pass)
 
         if this_pass.attention_calls == 0:
             raise NotImplementedError(
                 f"{type(decoder).__name__} does not hand its keyword arguments to transformers' attention interface"
             )
-        if this_pass.attention_calls < len(self.layers):
+        if without_attention:
             refuse_packing("layers without attention", documents)
             if shard is not None:
                 raise NotImplementedError("sequence parallelism cannot run a model that has layers without attention")
         if shard is not None and getattr(output, "router_logits", None):  # the router's loss is over the whole batch
             output.router_logits = tuple(map(shard.sequence.whole, output.router_logits))
-        return output
+        return output if moved is None else moved.undo(output)
 
     def _check_shardable(self, decoder: Any, cache: Any, mask: Any) -> None:
         if self.token_mixers:
@@ -113,6 +135,24 @@ class DecoderForward:
                 layer._gradient_checkpointing_func = checkpoint_alone
 
     @contextlib.contextmanager
+    def _layers_without_attention(self, this_pass: ForwardPass) -> Iterator[list[nn.Module]]:
+        """Collects them as they run. A total would not do: layers may be skipped, repeat, or attend twice."""
+        found: list[nn.Module] = []
+        calls_before: list[int] = []
+
+        def leave(layer: nn.Module, *_: Any) -> None:
+            if calls_before.pop() == this_pass.attention_calls:
+                found.append(layer)
+
+        with contextlib.ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda *_: calls_before.append(this_pass.attention_calls))
+                )
+                hooks.enter_context(layer.register_forward_hook(leave))
+            yield found
+
+    @contextlib.contextmanager
     def _rope(self, documents: Documents, this_pass: ForwardPass) -> Iterator[None]:
         if self.rotary is None:
             yield
@@ -128,6 +168,11 @@ class DecoderForward:
 def checkpoint_alone(layer: Forward, *args: Any) -> Any:
     """For a layer that is called outside its decoder."""
     return Checkpointer(offloaded_layers=0)(layer, *args)
+
+
+def _returns_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
+    asked = arguments.get("use_cache")
+    return bool(getattr(decoder.config, "use_cache", False) if asked is None else asked)
 
 
 def _default_positions(documents: Documents, padding: Tensor | None, cache: Any) -> Tensor:

@@ -1,13 +1,17 @@
 """The arithmetic that a step needs, for MFU. Recomputation is not counted."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
+from longctx.hf.decoder import text_decoder
+from longctx.hf.shapes import attention_width, layer_configs
+
 
 class ModelFlops:
     def __init__(self, model: Any) -> None:
-        decoder, head = model.get_decoder(), model.get_output_embeddings()
+        decoder, head = text_decoder(model), model.get_output_embeddings()
         config = decoder.config
         lookups = set(decoder.get_input_embeddings().parameters())
         matrices = {p for p in decoder.parameters() if p not in lookups} | set(head.parameters())
@@ -17,17 +21,16 @@ class ModelFlops:
             used = experts_per_token / len(matrix) if matrix.ndim == 3 and experts_per_token else 1
             # A frozen matrix needs two products, forward and to its input; one that trains needs a third.
             self._per_token += matrix.numel() * used * (6 if matrix.requires_grad else 4)
-        heads = config.num_attention_heads
-        self._per_pair = 12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None)
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
         windows = {"full_attention": None, "sliding_attention": window}
-        self._windows = [windows[kind] for kind in kinds if kind in windows]
+        widths = itertools.cycle(map(attention_width, layer_configs(config)))
+        self._layers = [(windows[kind], width) for kind, width in zip(kinds, widths, strict=False) if kind in windows]
 
     def __call__(self, lengths: np.ndarray) -> float:
-        pairs = 0.0
-        for window in self._windows:
+        attention = 0.0
+        for window, width in self._layers:
             reach = lengths if window is None else np.minimum(lengths, window)
-            pairs += float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())
-        return self._per_token * int(lengths.sum()) + self._per_pair * pairs
+            attention += 12 * width * float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())
+        return self._per_token * int(lengths.sum()) + attention

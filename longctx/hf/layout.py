@@ -29,7 +29,7 @@ class Layout(NamedTuple):
         slots = torch.arange(queries, device=device) + first_query
         real_keys = _real_keys(mask, batch, keys, device)
         documents = Documents.find(real_keys[:, slots], position_ids, cu_seq_lens)
-        gather = mask.padding is not None and _has_gaps(real_keys)
+        gather = mask.padding is not None and has_gaps(real_keys)
 
         counted = real_keys if gather else torch.ones_like(real_keys)
         number = counted.flatten().cumsum(0).view(batch, keys) - counted.long()
@@ -68,6 +68,6 @@ def _real_keys(mask: CausalMask, batch: int, keys: int, device: torch.device) ->
     return functional.pad(real, (0, keys - real.shape[1]))  # a static cache is longer than the mask
 
 
-def _has_gaps(real: Tensor) -> bool:
+def has_gaps(real: Tensor) -> bool:
     runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
     return bool((runs > 1).any())

@@ -18,6 +18,7 @@ from transformers.initialization import no_init_weights
 
 from longctx.config import Recipe, UserError, as_list, blaming
 from longctx.hf.context import extend_context
+from longctx.hf.decoder import text_decoder
 from longctx.hf.patch import patch
 from longctx.hf.support import token_mixers_in_model
 
@@ -44,7 +45,7 @@ def rehearse(recipe: Recipe, config: Any) -> Any:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=recipe.trust_remote_code)
         model = make_trainable(model, recipe)
     patch(model)
-    mixers = token_mixers_in_model(model.get_decoder())
+    mixers = token_mixers_in_model(text_decoder(model))
     if mixers and recipe.sequence_parallel_size > 1:
         raise UserError(f"this model has {mixers}, so its rows cannot be shared; set sequence_parallel_size 1")
     if mixers and recipe.packing:
@@ -122,7 +123,7 @@ def replace_parameters(model: nn.Module, replacement: Callable[[nn.Parameter], T
 
 def make_trainable(model: Any, recipe: Recipe) -> Any:
     """Freeze what text does not pass through, and add LoRA if the recipe has it."""
-    text_parameters = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    text_parameters = {*text_decoder(model).parameters(), *model.get_output_embeddings().parameters()}
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter in text_parameters)
     set_seed(recipe.seed)  # the same adapters on every engine
@@ -151,7 +152,7 @@ def _with_lora(model: Any, recipe: Recipe) -> Any:
                 _untie(model)
             if recipe.engine == "zero3" and (key == "lora_modules_to_save" or set(matches) & set(embeddings)):
                 raise UserError(f"{key}: engine zero3 cannot train {name} beside LoRA; use engine fsdp")
-    text_modules = {*model.get_decoder().modules(), *embeddings}
+    text_modules = {*text_decoder(model).modules(), *embeddings}
     towers = [path for path, module in modules.items() if isinstance(module, nn.Linear) and module not in text_modules]
     settings = LoraConfig(
         task_type="CAUSAL_LM",

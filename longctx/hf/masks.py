@@ -35,6 +35,8 @@ class MaskTensor(Tensor):
         name = func.__name__
         if name in ("to", "contiguous", "detach", "clone") and isinstance(args[0], cls):
             return args[0]
+        if name == "__getitem__" and isinstance(args[0], cls) and _selects_all(args[1]):
+            return args[0]
         if name in _ABOUT_A_TENSOR:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
@@ -49,6 +51,11 @@ _ABOUT_A_TENSOR = {
     "is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_conj", "is_neg", "_is_view",
     "untyped_storage", "data_ptr", "element_size", "get_device",
 }  # fmt: skip
+
+
+def _selects_all(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(isinstance(part, slice) and not part.start and part.stop is part.step is None for part in parts)
 
 
 @torch.compiler.disable

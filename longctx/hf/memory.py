@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from longctx.hf.shapes import attention_width, layer_configs
 from longctx_kernels.layers.cross_entropy import MAX_CHUNK_LOGITS
 
 USABLE_SHARE = 0.94  # the rest is left for fragmentation and for libraries' workspaces
@@ -16,11 +17,10 @@ def layers_to_offload(model: Any, config: Any, layers: int, tokens: int, device:
         return 0
     embedding = model.get_input_embeddings().weight
     size = (torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else embedding.dtype).itemsize
-    hidden = config.hidden_size
-    heads = config.num_attention_heads
-    attention = heads * (getattr(config, "head_dim", None) or hidden // heads)
+    hidden, by_layer = config.hidden_size, layer_configs(config)
+    heads, attention = max(layer.num_attention_heads for layer in by_layer), max(map(attention_width, by_layer))
     kept = tokens * (size * (hidden + attention) + 4 * heads)
-    working = tokens * size * (_feed_forward_values(config) + 12 * max(hidden, attention))
+    working = tokens * size * (max(map(_feed_forward_values, by_layer)) + 12 * max(hidden, attention))
     loss = 2 * MAX_CHUNK_LOGITS + (4 * config.vocab_size * hidden if embedding.requires_grad else 0)
     gradients = sum(_own_bytes(p) for p in model.parameters() if p.requires_grad and p.grad is None)
     room = _available_bytes(device) - max(working, loss) - gradients

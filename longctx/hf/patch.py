@@ -7,13 +7,13 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from longctx.hf.attention import NAME, attend
-from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers
+from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers, text_decoder
 from longctx.hf.fusion import fuse
 from longctx.hf.loss import causal_lm_forward, refuse_images
 from longctx.hf.masks import describe_mask
 from longctx.hf.overrides import override, restore
 from longctx.hf.rotary import RotaryForward, is_rotary, length_dependent_from
-from longctx.hf.support import refuse_packed_prompt_learning, token_mixers_in_model
+from longctx.hf.support import refuse_packed_prompt_learning, sparse_attention_in_config, token_mixers_in_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,9 +45,9 @@ def patch(
     if fp8_attention or fp8_linear:
         raise NotImplementedError(f"{'fp8_attention' if fp8_attention else 'fp8_linear'} is not implemented")
     inner = _transformers_model(model)
-    decoder = inner.get_decoder()
+    decoder = text_decoder(inner)
+    _check_patchable(inner, decoder)
     layers = decoder_layers(decoder)
-    _check_patchable(inner, decoder, layers)
     register()
     unpatch(model)
 
@@ -71,7 +71,7 @@ def patch(
     override(decoder, DecoderForward(layers, rotary if per_document else None, mixers, offload_activations))
     if per_document and hasattr(inner, "generate"):
         override(inner, rotary.generate, "generate")
-    if inner.base_model is not decoder:
+    if inner.base_model not in (inner, decoder):
         override(inner.base_model, refuse_images)
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         override(model, refuse_packed_prompt_learning)
@@ -98,17 +98,19 @@ def _transformers_model(model: nn.Module) -> Any:
     raise ValueError(f"longctx patches transformers models, and a {type(model).__name__} neither is nor holds one")
 
 
-def _check_patchable(model: Any, decoder: Any, layers: list[Any]) -> None:
-    parameters = inspect.signature(type(decoder).forward).parameters
+def _check_patchable(model: Any, decoder: Any) -> None:
+    parameters = {} if decoder is None else inspect.signature(type(decoder).forward).parameters
     # An encoder that can also decode, as BERT can, has `is_decoder`, and may count positions from elsewhere than 0.
     if getattr(model.config, "is_encoder_decoder", False) or (
         "encoder_hidden_states" in parameters and hasattr(decoder.config, "is_decoder")
     ):
         reason = "it is, or comes from, an encoder or an encoder-decoder"
-    elif not isinstance(decoder, PreTrainedModel) or not decoder._can_set_attn_implementation() or not layers:
+    elif decoder is None or not decoder._can_set_attn_implementation() or not decoder_layers(decoder):
         reason = "it does not use transformers' attention interface"
     elif "position_ids" not in parameters:
         reason = "it takes no position_ids"
+    elif kinds := sparse_attention_in_config(decoder.config):
+        reason = f"it has chunked or sparse attention ({', '.join(kinds)})"
     else:
         return
     raise NotImplementedError(f"longctx cannot patch {type(model).__name__}: {reason}")

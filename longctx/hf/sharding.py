@@ -1,5 +1,6 @@
 """Sequence parallelism for a patched model: cutting a batch into the inputs of one rank."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from longctx.hf.documents import Documents, text_positions
 from longctx.hf.masks import real_tokens
+from longctx.hf.shapes import kv_heads, layer_configs
 from longctx.parallel.groups import Groups
 from longctx.parallel.sequence import SpreadSequence
 from longctx_kernels import Spans
@@ -47,9 +49,8 @@ class SequenceParallel:
     """
 
     def __init__(self, size: int, config: Any, *, ring_size: int | None = None) -> None:
-        text = config.get_text_config()
-        kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        self._groups = Groups.create(size, kv_heads, ring_size)
+        divisible_heads = math.gcd(*map(kv_heads, layer_configs(config.get_text_config())))
+        self._groups = Groups.create(size, divisible_heads, ring_size)
 
     def __str__(self) -> str:
         data, _, ring, ulysses = self._groups

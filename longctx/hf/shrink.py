@@ -5,7 +5,7 @@ from typing import Any
 
 _AT_MOST = {
     "vocab_size": 512, "intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
-    "sliding_window": 100,
+    "sliding_window": 100, "num_kv_shared_layers": 0,
 }  # fmt: skip
 
 
@@ -13,6 +13,7 @@ def shrunken(config: Any) -> Any:
     """Heads, head dim and RoPE stay, and there is a layer of each type. A router's loss is left out."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
+    own_sizes = _take_sizes_by_layer_type(text)
     for name, limit in _AT_MOST.items():
         if isinstance(value := getattr(text, name, None), int):
             setattr(text, name, min(value, limit))
@@ -22,6 +23,8 @@ def shrunken(config: Any) -> Any:
     text.num_hidden_layers = max(len(kinds), 2)
     if kinds:
         text.layer_types = (kinds * 2)[: text.num_hidden_layers]
+    if own_sizes:
+        text.per_layer_config = {index: own_sizes.get(kind, {}) for index, kind in enumerate(text.layer_types)}
     for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
         setattr(text, name, None)
     if getattr(text, "output_router_logits", False):
@@ -29,3 +32,12 @@ def shrunken(config: Any) -> Any:
     if (vision := getattr(config, "vision_config", None)) is not None:
         vision.num_hidden_layers = 1
     return config
+
+
+def _take_sizes_by_layer_type(text: Any) -> dict[str, dict[str, Any]]:
+    """Removes what single layers override, which is kept by their index."""
+    if not (getattr(text, "is_heterogeneous", False) and getattr(text, "layer_types", None)):
+        return {}
+    overrides = text.to_dict()["per_layer_config"]
+    text.per_layer_config = None
+    return {text.layer_types[int(index)]: sizes for index, sizes in overrides.items()}

@@ -9,15 +9,23 @@ from longctx.hf.documents import Documents
 from longctx.hf.masks import real_tokens
 from longctx.hf.overrides import Forward
 
-_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
+_HARMLESS_LAYERS = {"attention", "full_attention", "sliding_attention", "mlp", "moe"}
+_SPARSE = ("chunked", "indexed", "sparse", "compressed")
 _RECURRENT = "recurrent layers"
+
+
+def sparse_attention_in_config(config: Any) -> list[str]:
+    """The types of layer whose queries see something else than a range of keys that ends at themselves."""
+    return sorted({kind for kind in getattr(config, "layer_types", None) or () if any(s in str(kind) for s in _SPARSE)})
 
 
 def token_mixers_in_config(config: Any) -> str | None:
     """Names the model's layers that mix tokens other than by attention, if its config shows any."""
     for key in ("layer_types", "layers_block_type"):
-        if others := set(getattr(config, key, None) or ()) - _ATTENTION_LAYERS:
+        if others := set(getattr(config, key, None) or ()) - _HARMLESS_LAYERS:
             return f"recurrent or convolution layers ({', '.join(sorted(map(str, others)))})"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "an attention temperature that follows a token's place in its row"
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return _RECURRENT if getattr(model_class, "_is_stateful", False) else None
 

@@ -17,6 +17,11 @@ LONGROPE = {
     "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 12,
     "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0],
 }  # fmt: skip
+LATENT = {
+    "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "q_lora_rank": 12, "kv_lora_rank": 12,
+    "num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2,
+    "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16,
+}  # fmt: skip
 FAMILIES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": 5}),
@@ -27,6 +32,8 @@ FAMILIES = {
     "gemma3": ("gemma3_text", {"head_dim": 16, "final_logit_softcapping": 2.0, **MIXED}),
     "gemma3_multimodal": ("gemma3", {"head_dim": 16, **MIXED}),
     "gemma2": ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **MIXED}),
+    "gpt_oss": ("gpt_oss", {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **MIXED}),
+    "deepseek_v3": ("deepseek_v3", LATENT),
     "granite": ("granite", {"logits_scaling": 3.0}),
     "cohere": ("cohere", {"logit_scale": 0.5}),
 }

@@ -71,10 +71,11 @@ def test_no_targets_give_zero_and_not_nan(documents):
     assert not any(gradient.any() for gradient in gradients(model, loss).values())
 
 
-def test_the_router_loss_is_kept_and_skips_padding(documents):
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_router_loss_is_kept_and_skips_padding(documents, family):
     batch = padded(documents, "right")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    stock, model = (tiny_model("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5) for _ in range(2))
+    stock, model = (tiny_model(family, output_router_logits=True, router_aux_loss_coef=0.5) for _ in range(2))
     want, got = stock(**batch), longctx.patch(model)(**batch)
     torch.testing.assert_close((got.loss, got.aux_loss), (want.loss, want.aux_loss))
     assert_same_gradients(gradients(model, got.loss), gradients(stock, want.loss))

@@ -53,6 +53,9 @@ def families(size):
     for family, form in cases:
         assert_one_process(family, size, documents, lambda _, form=form: [BATCHES[form](documents)])
     assert_one_process("mistral", size, documents, lambda _: [packed(documents)], ring_size=size)
+    ring_size = {2: 1, 3: 3, 4: 2}[size]  # Ulysses, the ring, and both; Gemma 2 above is split in the same ways
+    for family in ("gpt_oss", "deepseek_v3"):
+        assert_one_process(family, size, documents, lambda _: [packed(documents)], ring_size)
     short, long = random_documents(3, 15)  # 2 and 14 targets
     assert_one_process("llama", size, [short, long], lambda _: [packed([short]), packed([long])])
 
@@ -127,18 +130,19 @@ def test_checkpointing_does_not_repeat_the_ring():
     on_ranks(4, attention_runs_once)
 
 
-def router_loss():
+def router_loss(family, size):
     settings = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-    stock, model = tiny_model("qwen3_moe", **settings), longctx.patch(tiny_model("qwen3_moe", **settings))
+    stock, model = tiny_model(family, **settings), longctx.patch(tiny_model(family, **settings))
     batch = labelled({"input_ids": random_documents(17)[0][None]})
-    loss, found = step(longctx.SequenceParallel(3, model.config), model, [batch])
+    loss, found = step(longctx.SequenceParallel(size, model.config), model, [batch])
     want = stock(**batch).loss
     torch.testing.assert_close(loss, want)
     assert_same_gradients(found, gradients(stock, want))
 
 
-def test_the_router_loss_is_that_of_the_whole_row():
-    on_ranks(3, router_loss)
+@pytest.mark.parametrize(("family", "size"), [("qwen3_moe", 3), ("gpt_oss", 4)])
+def test_the_router_loss_is_that_of_the_whole_row(family, size):
+    on_ranks(size, router_loss, family, size)
 
 
 @pytest.mark.slow
