@@ -33,6 +33,12 @@ def launching_on(device: torch.device) -> contextlib.AbstractContextManager[obje
 
 
 @functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """1 on a CPU, where kernels are only compiled."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+@functools.cache
 def say_once(message: str) -> None:
     logging.getLogger("longctx").warning("longctx: %s", message)
 

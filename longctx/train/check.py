@@ -119,4 +119,4 @@ def _backend(recipe: Recipe, config: Any, device: torch.device) -> str:
     text = config.get_text_config()
     dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     x = torch.empty(0, 1, dim, dtype=getattr(torch, str(recipe.dtype)), device=device)
-    return choose_backend(Problem(x, x, x, x, x, 1.0, getattr(text, "attn_logit_softcapping", None)), False, None)
+    return choose_backend(Problem(x, x, x, x, x, 1.0, getattr(text, "attn_logit_softcapping", None), False), None)

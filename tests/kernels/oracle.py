@@ -50,7 +50,7 @@ def random_inputs(target, tokens, keys, heads=4, kv_heads=2, dim=None, value_dim
     return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
 
 
-def assert_exact(target, q, k, v, spans, *, sinks=None, through_lse=False, **options):
+def assert_exact(target, q, k, v, spans, *, sinks=None, through_lse=False, deterministic=False, **options):
     """Against float64, each result errs at most twice as much as plain PyTorch in the same dtype."""
     d_out = torch.randn(len(q), q.shape[1], v.shape[2], device=q.device, dtype=q.dtype)
     d_lse = torch.randn(q.shape[1], len(q), device=q.device, dtype=q.dtype)
@@ -65,7 +65,8 @@ def assert_exact(target, q, k, v, spans, *, sinks=None, through_lse=False, **opt
         return plain_attention(*qkv, spans.lo, spans.hi, sinks=sinks, **options)
 
     def ours(*qkv, sinks):
-        return attention(*qkv, spans, sinks=sinks, return_lse=True, backend=target[0], **options)
+        settings = {"deterministic": deterministic, "backend": target[0]}
+        return attention(*qkv, spans, sinks=sinks, return_lse=True, **settings, **options)
 
     if q.is_cuda:  # whatever a kernel forgets to write then shows as NaN
         poison = [torch.full((size,), torch.nan, device="cuda") for size in (2**23, *[2**17] * 16)]

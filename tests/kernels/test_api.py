@@ -45,9 +45,9 @@ def test_bad_calls_are_refused_by_name(arguments, message):
     ("dim", "dtype", "deterministic", "chosen", "reason"),
     [
         (128, torch.bfloat16, False, "hopper", None),
-        (64, torch.bfloat16, False, "triton", "head dim 128, not 64"),
+        (20, torch.bfloat16, False, "triton", "multiples of 8, not 20"),
         (128, torch.float32, False, "triton", "not float32"),
-        (128, torch.bfloat16, True, "triton", "not deterministic"),
+        (192, torch.bfloat16, True, "hopper", None),
         (512, torch.bfloat16, False, "torch", "up to 256"),
     ],
 )
@@ -58,7 +58,7 @@ def test_a_slower_backend_says_why_once(monkeypatch, caplog, dim, dtype, determi
     runtime.say_once.cache_clear()
     x = torch.empty(4, 2, dim, dtype=dtype, device="meta")
     for _ in range(2):
-        assert dispatch.choose_backend(Problem(x, x, x, x, x, 1.0, None), deterministic, None) == chosen
+        assert dispatch.choose_backend(Problem(x, x, x, x, x, 1.0, None, deterministic), None) == chosen
     assert [reason in message for message in caplog.messages] == ([True] if reason else [])
 
 
@@ -118,7 +118,7 @@ def test_the_torch_backend_never_holds_all_scores():
     tokens = 4096
     q, k, v = random_inputs(CPU, tokens, tokens, heads=1, kv_heads=1)
     spans, backend = Spans.causal([tokens]), dispatch.load_backend("torch")
-    problem = Problem(q, k, v, spans.lo, spans.hi, 1.0, None)
+    problem = Problem(q, k, v, spans.lo, spans.hi, 1.0, None, False)
     with largest_tensor() as largest:
         backend.backward(problem, *backend.forward(problem), q, None)
     assert largest.elements <= q.numel()

@@ -5,6 +5,8 @@ import torch
 
 from longctx_kernels import Spans, attention
 from tests.kernels.oracle import (
+    GPU_TARGETS,
+    HOPPER,
     PORTABLE,
     TARGETS,
     assert_exact,
@@ -23,9 +25,10 @@ def cumulative(lengths, device):
 
 
 @every_backend
-@pytest.mark.parametrize("length", [1, 2, 127, 128, 129, 192, 385])
+@pytest.mark.parametrize("length", [1, 2, 127, 128, 129, 192, 1025])
 def test_any_length(target, length):
-    assert_exact(target, *random_inputs(target, length, length), Spans.causal([length], device=target[1]))
+    heads = (4, 2) if length < 1000 or target[1] == "cuda" else (1, 1)  # the interpreter is slow
+    assert_exact(target, *random_inputs(target, length, length, *heads), Spans.causal([length], device=target[1]))
 
 
 @every_backend
@@ -142,7 +145,7 @@ def test_sinks(target):
     assert_exact(target, q, k, v, spans, sinks=torch.randn(16).to(q), through_lse=True)
 
 
-@pytest.mark.parametrize("target", PORTABLE)
+@every_backend
 @pytest.mark.parametrize("softcap", [2.0, 50.0])
 def test_softcap(target, softcap):
     assert_exact(target, *random_inputs(target, 150, 150), Spans.causal([150], device=target[1]), softcap=softcap)
@@ -163,6 +166,60 @@ def test_head_dims(target, dim, value_dim):
     kv_heads = 2 if target[1] == "cuda" else 1  # the interpreter takes long over wide heads
     q, k, v = random_inputs(target, 140, 140, 2 * kv_heads, kv_heads, dim, value_dim)
     assert_exact(target, q, k, v, Spans.causal([140], device=target[1]))
+
+
+def everything_at_once(target, dim, value_dim, group=2, **options):
+    """Documents over many tiles, more keys than queries, rows that see nothing, sinks, and a gradient of the LSE."""
+    cu_q, cu_k = cumulative([700, 0, 90, 333], "cuda"), cumulative([900, 5, 60, 333], "cuda")
+    q, k, v = random_inputs(target, 1123, 1298, 4 * group, 4, dim, value_dim)
+    sinks = torch.randn(4 * group).to(q)
+    assert_exact(target, q, k, v, Spans.from_cu_seqlens(cu_q, cu_k), sinks=sinks, through_lse=True, **options)
+
+
+@pytest.mark.parametrize("target", HOPPER[:1])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [(8, 8), (64, 64), (80, 80), (96, 96), (64, 128), (192, 128), (192, 192), (64, 256), (256, 256)],
+)
+def test_hoppers_head_dims(target, dim, value_dim):
+    everything_at_once(target, dim, value_dim)
+
+
+@pytest.mark.parametrize("target", HOPPER)
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (256, 256)])
+def test_hoppers_softcap_with_an_odd_group(target, dim, value_dim):
+    everything_at_once(target, dim, value_dim, group=3, softcap=5.0)
+
+
+@pytest.mark.parametrize("target", HOPPER[:1])
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (128, 64)])
+def test_hoppers_deterministic_kernels(target, dim, value_dim):
+    everything_at_once(target, dim, value_dim, deterministic=True)
+
+
+@pytest.mark.parametrize("target", [PORTABLE[0], *GPU_TARGETS, HOPPER[1]])
+@pytest.mark.parametrize("lead", [12, 40, 46, 90, 300])
+def test_early_keys_that_outscore_all_later_ones(target, lead):
+    """Hopper's forward goes on with the maximum of the last keys, and repeats a job in which that overflows."""
+    tokens = 6000 if target[1] == "cuda" else 600
+    q, k, v = random_inputs(target, tokens, tokens, heads=8, kv_heads=4)
+    q[..., 0], k[..., 0] = 0, 0
+    q[torch.rand(tokens, 8) < 0.01, 0] = 4  # in about half of the jobs
+    k[[5, 300], :, 0] = lead * q.shape[2] ** 0.5 / 4
+    spans = Spans.causal([tokens], window=tokens * 3 // 4, device=target[1])
+    out, lse = attention(q, k, v, spans, return_lse=True, backend=target[0])
+    exact_out, exact_lse = plain_attention(q.double(), k.double(), v.double(), spans.lo, spans.hi)
+    torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-6)
+    assert ((out - exact_out).norm(dim=2) < max(torch.finfo(q.dtype).eps, 1e-4) * exact_out.norm(dim=2)).all()
+
+
+@every_backend
+def test_a_nan_query_spoils_only_its_own_row(target):
+    q, k, v = random_inputs(target, 300, 300)
+    spans = Spans.causal([300], device=target[1])
+    want = attention(q, k, v, spans, backend=target[0])
+    q[290, 1], want[290, 1] = torch.nan, torch.nan
+    torch.testing.assert_close(attention(q, k, v, spans, backend=target[0]), want, equal_nan=True, atol=4e-3, rtol=0.02)
 
 
 def test_autocast_does_not_reach_inside():

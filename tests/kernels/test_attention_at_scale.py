@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from longctx_kernels import Spans, attention
 from tests.kernels.oracle import GPU_TARGETS, assert_exact, gpu, needs_hopper, plain_attention, random_inputs
@@ -73,6 +74,72 @@ def test_offsets_past_2_to_the_31(target):
 
 
 @every_gpu_backend
+def test_views_of_a_fused_projection_whose_offsets_pass_2_to_the_31(target):
+    tokens, last = 100_000, 300
+    fused = torch.empty(tokens, 176, 128, device="cuda", dtype=target[2])
+    q, k, v, d_out = fused[:, :12].normal_().split([4, 2, 2, 4], 1)
+    assert (tokens - last) * q.stride(0) > 2**31
+    leaves = [t.detach().requires_grad_() for t in (q, k, v)]
+    out = attention(*leaves, Spans.causal([last] * 332 + [100, last], device="cuda"), backend=target[0])
+    got = [out, *torch.autograd.grad(out, leaves, d_out)]
+
+    exact, spans = [t[-last:].double().requires_grad_() for t in (q, k, v)], Spans.causal([last], device="cuda")
+    out = plain_attention(*exact, spans.lo, spans.hi)[0]
+    for a, b in zip(got, [out, *torch.autograd.grad(out, exact, d_out[-last:].double())], strict=True):
+        assert relative_error(a[-last:], b) < 5e-3
+
+
+@every_gpu_backend
+def test_more_than_65535_sequences(target):
+    sequences, length = 70_000, 3
+    leaves = [t.requires_grad_() for t in random_inputs(target, sequences * length, sequences * length)]
+    cu = torch.arange(sequences + 1, device="cuda") * length
+    out = attention(*leaves, Spans.from_cu_seqlens(cu, cu), backend=target[0])
+    d_out = torch.randn_like(out)
+    got = [out, *torch.autograd.grad(out, leaves, d_out)]
+
+    exact = [t.detach().double().requires_grad_() for t in leaves]
+    batched = (t.unflatten(0, (sequences, length)).transpose(1, 2) for t in exact)
+    out = scaled_dot_product_attention(*batched, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+    for a, b in zip(got, [out, *torch.autograd.grad(out, exact, d_out.double())], strict=True):
+        assert relative_error(a, b) < 6e-3
+
+
+@every_gpu_backend
+def test_on_a_side_stream_and_in_a_cuda_graph(target):
+    inputs, cu = random_inputs(target, 3000, 3000), torch.tensor([0, 2000, 3000], device="cuda")
+
+    def step():
+        leaves = [t.detach().requires_grad_() for t in inputs]
+        out = attention(*leaves, Spans.from_cu_seqlens(cu, cu), backend=target[0])
+        return [out.detach(), *torch.autograd.grad(out, leaves, inputs[0])]
+
+    def new_inputs(boundary):
+        for tensor in inputs:
+            tensor.normal_()
+        cu[1:2].fill_(boundary)
+
+    def assert_same(got):
+        torch.cuda.synchronize()
+        assert all(relative_error(a, b.double()) < 1e-3 for a, b in zip(got, step(), strict=True))
+
+    step()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a kernel on another stream would get ahead, and read the old inputs
+        new_inputs(700)
+        got = step()
+    assert_same(got)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = step()
+    for boundary in (1, 2500):
+        new_inputs(boundary)
+        graph.replay()
+        assert_same(got)
+
+
+@every_gpu_backend
 def test_new_lengths_neither_compile_nor_wait(target, monkeypatch):
     import triton
 
@@ -108,16 +175,27 @@ def test_while_another_process_takes_turns_on_the_gpu(target):
         try:
             assert rival.stdout.readline()
             for _ in range(50):
-                out, dq, dk, dv = results()
-                assert all(map(torch.equal, (out, dk, dv), (alone[0], *alone[2:])))
-                assert relative_error(dq, alone[1]) < 1e-3  # its parts are added in any order
+                out, *gradients = results()
+                assert torch.equal(out, alone[0])
+                # Their parts are added in any order.
+                assert all(relative_error(a, b) < 2e-4 for a, b in zip(gradients, alone[1:], strict=True))
         finally:
             rival.kill()
 
 
-@gpu
-def test_deterministic_gives_the_same_bits():
-    leaves = [t.requires_grad_() for t in random_inputs((None, "cuda", torch.bfloat16), 8192, 8192)]
-    spans = Spans.causal([8192], device="cuda")
-    runs = [torch.autograd.grad(attention(*leaves, spans, deterministic=True), leaves, leaves[0]) for _ in range(2)]
-    assert all(map(torch.equal, *runs))
+@every_gpu_backend
+@pytest.mark.parametrize(("dim", "by_argument"), [(64, True), (128, True), (128, False), (256, True)])
+def test_deterministic_gives_the_same_bits(target, dim, by_argument):
+    leaves = [t.requires_grad_() for t in random_inputs(target, 30000, 30000, dim=dim)]
+    spans = Spans.causal([23000, 7000], device="cuda")
+
+    def results():
+        out = attention(*leaves, spans, deterministic=by_argument, backend=target[0])
+        return [out, *torch.autograd.grad(out, leaves, leaves[0])]
+
+    torch.use_deterministic_algorithms(not by_argument)
+    try:
+        first = results()
+        assert all(all(map(torch.equal, results(), first)) for _ in range(5))
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -20,13 +20,21 @@ def compiled(*flags):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_hopper_compiles_once_for_all_lengths(dtype):
-    kernels = compiled("--backend", "hopper", "--dtype", dtype)
-    assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_prepare", "_backward", "_finish"]
+@pytest.mark.parametrize(
+    ("flags", "backward"),
+    [
+        ("--dim 128", ["_key_gradients", "_finish"]),
+        ("--dim 64 --dtype float16 --softcap 30 --deterministic", ["_key_gradients", "_query_gradient"]),
+        pytest.param("--dim 256", ["_key_gradients", "_key_gradients", "_query_gradient"], marks=pytest.mark.slow),
+    ],
+)
+def test_hopper_compiles_once_for_all_lengths(flags, backward):
+    kernels = compiled("--backend", "hopper", *flags.split())
+    assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_prepare", *backward]
     assert all(kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
-    for kernel in kernels[::2]:  # barriers come after all tiles, and share no byte with one
-        assert kernel["shared_bytes"] - kernel["first_barrier_byte"] < 1024
+    for kernel in kernels:  # barriers come after all tiles, and share no byte with one
+        if kernel["kernel"] not in ("_prepare", "_finish"):
+            assert kernel["shared_bytes"] - kernel["first_barrier_byte"] < 1024
 
 
 @pytest.mark.parametrize(

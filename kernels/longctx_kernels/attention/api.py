@@ -133,7 +133,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         problem = "there must be at least one head and one dim"
     elif q.shape[1] % k.shape[1]:
         problem = "the number of KV heads must divide the number of query heads"
-    elif (q.shape[0] + 64) * q.shape[1] > MAX_TOKENS:
+    elif (q.shape[0] + 128) * q.shape[1] > MAX_TOKENS:
         problem = "tokens x heads must be below 2^31"
     elif not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
         problem = "q, k and v must share one dtype: bfloat16, float16, float32 or float64"

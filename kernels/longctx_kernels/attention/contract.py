@@ -1,7 +1,10 @@
 """What every backend implements."""
 
-from typing import NamedTuple, Protocol
+from __future__ import annotations
 
+from typing import Any, NamedTuple, Protocol
+
+import torch
 from torch import Tensor
 
 
@@ -15,6 +18,13 @@ class Problem(NamedTuple):
     hi: Tensor
     scale: float
     softcap: float | None
+    deterministic: bool
+
+    @staticmethod
+    def of(*fields: Any) -> Problem:
+        """From a call's own settings and PyTorch's, which can also ask for determinism."""
+        problem = Problem(*fields)
+        return problem._replace(deterministic=problem.deterministic or torch.are_deterministic_algorithms_enabled())
 
 
 class Backend(Protocol):

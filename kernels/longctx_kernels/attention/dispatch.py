@@ -12,16 +12,15 @@ from longctx_kernels.attention.contract import Backend, Problem
 BACKENDS = ("hopper", "triton", "torch")  # fastest first
 
 
-def choose_backend(problem: Problem, deterministic: bool, requested: str | None) -> str:
+def choose_backend(problem: Problem, requested: str | None) -> str:
     """The requested backend, or else the fastest that can run `problem`."""
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     if requested is not None:
-        if obstacle := _obstacle(requested, problem, deterministic):
+        if obstacle := _obstacle(requested, problem):
             raise NotImplementedError(f"the {requested} backend cannot run this attention: {obstacle}")
         return requested
     passed_over = None
     for name in BACKENDS[BACKENDS.index(_usual_backend(problem.q)) :]:
-        if (obstacle := _obstacle(name, problem, deterministic)) is None:
+        if (obstacle := _obstacle(name, problem)) is None:
             break
         passed_over = f"{name} ({obstacle})"
     if passed_over:
@@ -44,22 +43,20 @@ def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def _obstacle(backend: str, problem: Problem, deterministic: bool) -> str | None:
+def _obstacle(backend: str, problem: Problem) -> str | None:
     q, dim, value_dim = problem.q, problem.q.shape[2], problem.v.shape[2]
     if backend == "torch":
         return None
     if reason := runtime.why_no_triton(q.device, q.dtype):
         return reason
+    if max(dim, value_dim) > 256:
+        return f"it takes head dims up to 256, not {max(dim, value_dim)}"
     if backend == "triton":
-        return f"it takes head dims up to 256, not {max(dim, value_dim)}" if max(dim, value_dim) > 256 else None
+        return None
     if not _is_hopper(q.device) or runtime.INTERPRETED:
         return "it needs an H100 or H200"
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16, not float32"
-    if dim != 128 or value_dim != 128:
-        return f"it takes head dim 128, not {dim if dim != 128 else value_dim}"
-    if problem.softcap is not None:
-        return "it has no softcap"
-    if deterministic:
-        return "its backward is not deterministic"
+    if dim % 8 or value_dim % 8:
+        return f"it takes head dims that are multiples of 8, not {dim if dim % 8 else value_dim}"
     return None

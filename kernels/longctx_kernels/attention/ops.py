@@ -22,8 +22,8 @@ def attention_forward(
     deterministic: bool,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    problem = Problem(q, k, v, lo, hi, scale, softcap)
-    backend = choose_backend(problem, deterministic, backend)
+    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic)
+    backend = choose_backend(problem, backend)
     if len(q) == 0 or len(k) == 0:
         out, lse = _empty_results(q, k, v)
         return out.zero_(), lse.fill_(-torch.inf)
@@ -47,8 +47,8 @@ def attention_backward(
     deterministic: bool,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = Problem(q, k, v, lo, hi, scale, softcap)
-    backend = choose_backend(problem, deterministic, backend)
+    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic)
+    backend = choose_backend(problem, backend)
     if len(q) == 0 or len(k) == 0:
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
     d_lse = None if d_lse is None else d_lse.contiguous()

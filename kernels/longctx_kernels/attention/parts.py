@@ -44,19 +44,21 @@ class BackwardParts:
         self._whole = whole
         self._results = out, lse, d_out, None if d_lse is None else d_lse.contiguous()
         self._hopper = None
-        if choose_backend(Problem(*whole[:7]), whole.deterministic, whole.backend) == "hopper":
-            from longctx_kernels.attention.hopper.backward import Backward
+        problem = Problem.of(*whole[:8])
+        if choose_backend(problem, whole.backend) == "hopper":
+            from longctx_kernels.attention.hopper.backward import OneKernelBackward, fits_one_kernel
 
-            with launching_on(out.device):  # its own sum of dQ spares each part three passes over memory
-                self._hopper = Backward(*self._results)
-        else:
+            if fits_one_kernel(problem):
+                with launching_on(out.device):  # its own sum of dQ spares each part three passes over memory
+                    self._hopper = OneKernelBackward(problem, *self._results)
+        if self._hopper is None:
             self._dq = whole.q.new_zeros(whole.q.shape, dtype=lse.dtype)
 
     def add(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
         """The gradients of this part's keys and values."""
         if self._hopper is not None:
             with launching_on(call.q.device):
-                return self._hopper.add(Problem(*call[:7]))
+                return self._hopper.add(Problem.of(*call[:8]))
         dq, dk, dv = attention_backward(*call[:5], *self._results, *call[5:])
         add_to_sum(self._dq, dq)
         return dk, dv
@@ -65,7 +67,7 @@ class BackwardParts:
         if self._hopper is None:
             return self._dq.to(self._whole.q.dtype)
         with launching_on(self._whole.q.device):
-            return self._hopper.query_gradient(self._whole.q, self._whole.scale)
+            return self._hopper.query_gradient()
 
 
 def add_to_sum(total: Tensor, part: Tensor) -> None:

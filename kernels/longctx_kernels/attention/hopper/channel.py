@@ -27,11 +27,11 @@ class Channel:
 
     @gluon.jit
     def slot(self, i: gl.tensor) -> gl.tensor:
-        return i & (self.tiles.shape[0] - 1)
+        return (gl.cast(i, gl.uint32) % self.tiles.shape[0]).to(gl.int32)
 
     @gluon.jit
     def phase(self, i: gl.tensor) -> gl.tensor:
-        return i >> (self.tiles.shape[0] - 1) & 1
+        return (gl.cast(i, gl.uint32) // self.tiles.shape[0] & 1).to(gl.int32)
 
     @gluon.jit
     def tile(self, i: gl.tensor) -> gl.shared_memory_descriptor:
@@ -74,8 +74,7 @@ class Channel:
 def open_channel(
     DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr
 ) -> Channel:
-    """SHAPE is [stages, rows, columns]."""
-    gl.static_assert(SHAPE[0] <= 2, "slots and phases are computed for one or two stages")
+    """SHAPE is the number of stages, then a tile's shape."""
     tiles = gl.allocate_shared_memory(DTYPE, SHAPE, LAYOUT)
     return Channel(tiles, _barriers(SHAPE[0], PRODUCERS), _barriers(SHAPE[0], CONSUMERS))
 

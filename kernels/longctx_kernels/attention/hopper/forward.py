@@ -1,190 +1,250 @@
-"""Forward: a program owns 128 queries of one head. One loader warp feeds two warpgroups of 64 rows each.
+"""Forward: on each multiprocessor one loader warp takes jobs from a counter, and feeds two warpgroups.
 
-Key blocks are walked from last to first, so the causal diagonal, which needs a mask, comes first.
+Key blocks are walked from last to first, so the causal diagonal, which needs a mask, comes first. In bfloat16 the
+maximum found there then stays fixed through the unmasked blocks: a weight may exceed 1, and loses no precision by it.
+In the rare job where a sum grows too large that way, the loader hands the job out again, to be done with a running
+maximum throughout.
 """
 
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.hopper.channel import Channel, open_channel
+from longctx_kernels.attention.hopper.channel import Channel
+from longctx_kernels.attention.hopper.jobs import (
+    VECTOR_LAYOUT,
+    Job,
+    block_keys,
+    count_jobs,
+    find_job,
+    kv_heads_together,
+    open_job_channel,
+    own_queries,
+    receive_job,
+    send_job,
+)
+from longctx_kernels.attention.hopper.scores import computed_by_now, hide, score_scales, squash
 from longctx_kernels.attention.hopper.tiles import (
-    DIM,
     LAUNCH_OPTIONS,
-    TILE_LAYOUT,
     WARPGROUP_ROWS,
+    accumulator,
     accumulator_layout,
     addressable,
     describe,
-    load_tile,
-    store_tile,
-    visible,
+    from_pairs,
+    load_item,
+    open_tile_channel,
+    operand,
+    start_products,
+    store_rows,
+    tile_width,
+    to_pairs,
 )
-from longctx_kernels.attention.tiling import LN_2, LOG2_E, LOWEST, blocks_seen, query_tile
+from longctx_kernels.attention.tiling import LN_2, LOWEST
+from longctx_kernels.runtime import multiprocessors
 
-QUERIES = gl.constexpr(128)
-KEYS = gl.constexpr(128)
+LARGEST_TOTAL = gl.constexpr(2.0**64)  # leaves as much of float32's range again for the values
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     q, k, v = (addressable(t) for t in problem[:3])
-    (tokens, heads, _), kv_heads = q.shape, k.shape[1]
-    out = q.new_empty(q.shape)
+    (tokens, heads, _), (_, kv_heads, value_dim) = q.shape, v.shape
+    out = q.new_empty(tokens, heads, value_dim)
     lse = q.new_empty(heads, tokens, dtype=torch.float32)
-    group = heads // kv_heads
-    _forward[triton.cdiv(tokens, QUERIES.value) * group, kv_heads](
-        describe(q, WARPGROUP_ROWS.value), describe(k, KEYS.value), describe(v, KEYS.value),
-        describe(out, WARPGROUP_ROWS.value), lse, problem.lo, problem.hi, problem.scale * LOG2_E.value, tokens, group,
-        **LAUNCH_OPTIONS,
+    width, value_width, group = tile_width(q), tile_width(v), heads // kv_heads
+    keys, jobs = block_keys(max(width, value_width)), count_jobs(tokens, heads, group)
+    _forward[(min(jobs, multiprocessors(q.device)),)](
+        describe(q, WARPGROUP_ROWS.value, width), describe(k, keys, width), describe(v, keys, value_width), out, lse,
+        problem.lo, problem.hi, q.new_zeros(1, dtype=torch.int32), *score_scales(problem), tokens, jobs, heads,
+        kv_heads_together(jobs // kv_heads, kv_heads, q.device), group, value_dim, **LAUNCH_OPTIONS,
     )  # fmt: skip
     return out, lse
 
 
-class Work(NamedTuple):
-    """Step i takes key block `last_block - i`. Steps `whole_from:whole_to` need no mask."""
-
-    first_row: gl.tensor
-    head: gl.tensor
-    kv_head: gl.tensor
-    last_block: gl.tensor
-    whole_from: gl.tensor
-    whole_to: gl.tensor
-    steps: gl.tensor
-
-
 class Channels(NamedTuple):
-    q: Channel  # item w belongs to warpgroup w, which reuses the tile for its output
+    q: Channel  # item 2 * n + w is warpgroup w's part of job n
     k: Channel
     v: Channel
+    jobs: Channel
+    lse: gl.shared_memory_descriptor  # goes back with a job, and is NaN if that has to be repeated
 
 
-@gluon.jit(do_not_specialize=["tokens"])
+@gluon.jit(do_not_specialize=["tokens", "jobs", "heads", "together"])
 def _forward(
-    q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    out_desc: tma.tensor_descriptor, lse_ptr: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor,
-    scale: gl.float32, tokens: gl.int32, GROUP: gl.constexpr,
+    q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor, out_ptr: gl.tensor,
+    lse_ptr: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, taken_ptr: gl.tensor, inner_scale: gl.tensor,
+    scale: gl.float32, tokens: gl.int32, jobs: gl.int32, heads: gl.int32, together: gl.int32, GROUP: gl.constexpr,
+    VALUE_DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    first_row, head, kv_head = query_tile(QUERIES, GROUP)
-    last_row = gl.minimum(first_row + QUERIES, tokens) - 1
-    start, whole_start, whole_stop, stop = blocks_seen(lo_ptr, hi_ptr, first_row, last_row, KEYS)
-    # The pipeline's first step is unconditional: a tile that sees no key takes one, fully masked.
-    stop = gl.maximum(stop, 1)
-    steps = gl.maximum(stop - start, 1)
-    whole_from = gl.maximum(stop - whole_stop, 1)
-    work = Work(first_row, head, kv_head, stop - 1, whole_from, gl.maximum(stop - whole_start, whole_from), steps)
     channels = Channels(
-        open_channel(q_desc.dtype, [2, WARPGROUP_ROWS, DIM], TILE_LAYOUT, 1, 1),
-        open_channel(q_desc.dtype, [2, KEYS, DIM], TILE_LAYOUT, 1, 2),
-        open_channel(q_desc.dtype, [2, KEYS, DIM], TILE_LAYOUT, 1, 2),
+        open_tile_channel(q_desc, 2, 1),
+        open_tile_channel(k_desc, 2, 2),
+        open_tile_channel(v_desc, 2, 2),
+        open_job_channel(),
+        gl.allocate_shared_memory(gl.float32, [2, 2 * WARPGROUP_ROWS], VECTOR_LAYOUT),
     )
     fence_async_shared()
+    pointers, scales = (out_ptr, lse_ptr, lo_ptr, hi_ptr), (inner_scale, scale)
     gl.warp_specialize(
         [
-            (_attend, (out_desc, lse_ptr, lo_ptr, hi_ptr, channels, work, scale, tokens, 0)),
-            (_attend, (out_desc, lse_ptr, lo_ptr, hi_ptr, channels, work, scale, tokens, 1)),
-            (_load, (q_desc, k_desc, v_desc, channels, work)),
+            (_attend, (pointers, scales, channels, tokens, heads, GROUP, VALUE_DIM, 0)),
+            (_attend, (pointers, scales, channels, tokens, heads, GROUP, VALUE_DIM, 1)),
+            (_load, (q_desc, k_desc, v_desc, lo_ptr, hi_ptr, taken_ptr, channels, tokens, jobs, together, GROUP)),
         ],
         [4, 1],  # warps, and registers a thread, of all but the first role
-        [240, 24],
+        [232, 40],
     )
-    for i in gl.static_range(len(channels)):
+    for i in gl.static_range(len(channels) - 1):  # the last is a plain buffer
         channels[i].close()
 
 
 @gluon.jit
 def _load(
-    q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    channels: Channels, work: Work,
+    q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor, lo_ptr: gl.tensor,
+    hi_ptr: gl.tensor, taken_ptr: gl.tensor, channels: Channels, tokens: gl.tensor, jobs: gl.tensor,
+    together: gl.tensor, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    for warpgroup in gl.static_range(2):
-        arrival = channels.q.expect(warpgroup, q_desc.block_type.nbytes)
-        load_tile(q_desc, work.head, work.first_row + warpgroup * WARPGROUP_ROWS, arrival, channels.q.tile(warpgroup))
-    for i in range(work.steps):
-        key = (work.last_block - i) * KEYS
-        channels.k.acquire(i)
-        load_tile(k_desc, work.kv_head, key, channels.k.expect(i, k_desc.block_type.nbytes), channels.k.tile(i))
-        channels.v.acquire(i)
-        load_tile(v_desc, work.kv_head, key, channels.v.expect(i, v_desc.block_type.nbytes), channels.v.tile(i))
+    KEYS: gl.constexpr = k_desc.block_type.shape[1]
+    # After two empty jobs in a row, none is under way that could still come back.
+    sent, q_items, blocks, empty_in_a_row = 0, 0, 0, 0
+    # The numbers of the two jobs under way, or -1 for one that will not be repeated.
+    older, newer = -1, -1
+    upcoming = gl.program_id(0)
+    while empty_in_a_row < 2:
+        channels.jobs.acquire(sent)
+        lse = channels.lse.index(channels.jobs.slot(sent)).load(gl.BlockedLayout([4], [32], [1], [0]))
+        repeat = (older >= 0) & (gl.max((lse != lse).to(gl.int32), 0) != 0)
+        number = gl.where(repeat, older, upcoming)
+        job = find_job(number, lo_ptr, hi_ptr, tokens, together, GROUP, KEYS)
+        steps = gl.where(number < jobs, job.steps, 0)
+        whole_to = gl.where(repeat, job.whole_from, job.whole_to)
+        send_job(channels.jobs, sent, Job(job.first_row, job.first_head, job.last_key, job.whole_from, whole_to, steps))
+        sent += 1
+        older, newer = newer, gl.where(repeat | (steps == 0), -1, number)
+        empty_in_a_row = gl.where(steps == 0, empty_in_a_row + 1, 0)
+        if steps > 0:
+            for warpgroup in gl.static_range(2):
+                first_row, head = own_queries(job, GROUP, warpgroup)
+                load_item(channels.q, q_items + warpgroup, q_desc, head, first_row)
+            for i in range(steps):
+                load_item(channels.k, blocks + i, k_desc, job.first_head // GROUP, job.last_key - i * KEYS)
+                load_item(channels.v, blocks + i, v_desc, job.first_head // GROUP, job.last_key - i * KEYS)
+            q_items += 2
+            blocks += steps
+            if not repeat:
+                upcoming = gl.num_programs(0) + gl.atomic_add(taken_ptr, 1, sem="relaxed")
 
 
 @gluon.jit
 def _attend(
-    out_desc: tma.tensor_descriptor, lse_ptr: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor,
-    channels: Channels, work: Work, scale: gl.tensor, tokens: gl.tensor, WARPGROUP: gl.constexpr,
+    pointers: gl.tuple, scales: gl.tuple, channels: Channels, tokens: gl.tensor, heads: gl.tensor,
+    GROUP: gl.constexpr, VALUE_DIM: gl.constexpr, WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    SCORES: gl.constexpr = accumulator_layout(KEYS)
-    OUT: gl.constexpr = accumulator_layout(DIM)
-    first_row = work.first_row + WARPGROUP * WARPGROUP_ROWS
-    rows = first_row + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, SCORES))
-    lo, hi = gl.load(lo_ptr + rows, rows < tokens, 0), gl.load(hi_ptr + rows, rows < tokens, 0)
-    q = channels.q.tile(WARPGROUP)
+    out_ptr, lse_ptr, lo_ptr, hi_ptr = pointers
+    KEYS: gl.constexpr = channels.k.tiles.shape[1]
+    received, q_item, blocks, empty_in_a_row = 0, WARPGROUP, 0, 0
+    while empty_in_a_row < 2:
+        job = receive_job(channels.jobs, received)
+        if job.steps > 0:
+            first_row, head = own_queries(job, GROUP, WARPGROUP)
+            rows = first_row + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, accumulator_layout(KEYS)))
+            lo, hi = gl.load(lo_ptr + rows, rows < tokens, 0), gl.load(hi_ptr + rows, rows < tokens, 0)
+            out, lse = _do_job(job, q_item, blocks, lo, hi, channels, scales)
+            store_rows(out_ptr, out, first_row, tokens, head, heads, VALUE_DIM)
+            gl.store(lse_ptr + head * tokens + rows, lse, rows < tokens)
+            returned = channels.lse.index(channels.jobs.slot(received))
+            returned.slice(WARPGROUP * WARPGROUP_ROWS, WARPGROUP_ROWS).store(gl.where(rows < tokens, lse, 0.0))
+            q_item += 2
+            blocks += job.steps
+        channels.jobs.release(received)
+        received += 1
+        empty_in_a_row = gl.where(job.steps == 0, empty_in_a_row + 1, 0)
 
-    channels.q.wait(WARPGROUP)
-    channels.k.wait(0)
-    zeros = gl.zeros([WARPGROUP_ROWS, KEYS], gl.float32, SCORES)
-    pending = warpgroup_mma(q, channels.k.tile(0).permute((1, 0)), zeros, use_acc=False, is_async=True)
-    scores = warpgroup_mma_wait(0, deps=[pending])
-    channels.k.release(0)
-    top = gl.full([WARPGROUP_ROWS], LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
-    scores = gl.where(visible(lo, hi, work.last_block * KEYS, scores), scores, -float("inf"))
-    weights, top, total, _ = _softmax(scores, top, gl.zeros_like(top), scale)
-    channels.v.wait(0)
 
-    state = (gl.zeros([WARPGROUP_ROWS, DIM], gl.float32, OUT), weights, top, total)
-    state = _steps(1, work.whole_from, state, q, lo, hi, channels, work, scale, True)
-    state = _steps(work.whole_from, work.whole_to, state, q, lo, hi, channels, work, scale, False)
-    state = _steps(work.whole_to, work.steps, state, q, lo, hi, channels, work, scale, True)
-    out, weights, top, total = state
+@gluon.jit
+def _do_job(
+    job: Job, q_item: gl.tensor, blocks: gl.tensor, lo: gl.tensor, hi: gl.tensor, channels: Channels, scales: gl.tuple
+) -> tuple:
+    """A warpgroup's `out` and `lse`. `blocks` of keys went through the channels before this job's."""
+    inner_scale, scale = scales
+    WIDTH: gl.constexpr = channels.v.tiles.shape[2]
+    q = channels.q.tile(q_item)
+    channels.q.wait(q_item)
+    channels.k.wait(blocks)
+    scores = warpgroup_mma_wait(0, deps=[start_products(q, channels.k.tile(blocks))])
+    channels.k.release(blocks)
+    scores = hide(squash(scores, inner_scale), lo, hi, job.last_key, -float("inf"))
+    top = gl.maximum(gl.max(scores, 1) * scale, LOWEST)
+    weights = gl.exp2(scores * scale - top[:, None])
+    channels.v.wait(blocks)
 
-    p = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, OUT, 2))
-    out = warpgroup_mma_wait(0, deps=[warpgroup_mma(p, channels.v.tile(work.steps - 1), out, is_async=True)])
-    out *= gl.convert_layout(gl.where(total == 0, 0.0, 1.0 / total), gl.SliceLayout(1, OUT))[:, None]
-    q.store(out.to(q.dtype))
-    fence_async_shared()
-    store_tile(out_desc, work.head, first_row, q)
-    gl.store(lse_ptr + work.head * tokens + rows, (top + gl.log2(total)) * LN_2, rows < tokens)
-    tma.store_wait(0)
+    given = (job, blocks, q, lo, hi, channels, inner_scale, scale)
+    state = _steps(
+        1,
+        job.whole_from,
+        (accumulator(WIDTH), to_pairs(weights, q.dtype), top, _threads_sums(weights)),
+        given,
+        True,
+        False,
+    )
+    out, pairs, top, totals = _steps(job.whole_from, job.whole_to, state, given, False, q.dtype == gl.bfloat16)
+    totals = gl.where(totals < LARGEST_TOTAL, totals, float("nan"))
+    out, pairs, top, totals = _steps(job.whole_to, job.steps, (out, pairs, top, totals), given, True, False)
+    channels.q.release(q_item)
+
+    last = blocks + job.steps - 1
+    pending_out = warpgroup_mma(
+        operand(from_pairs(pairs, q.dtype), q.dtype, WIDTH), channels.v.tile(last), out, is_async=True
+    )
+    total = gl.convert_layout(gl.sum(totals, 1), top.type.layout)
+    out = warpgroup_mma_wait(0, deps=[pending_out])
+    channels.v.release(last)
+    return _times_rows(out, gl.where(total == 0, 0.0, 1.0 / total)), (top + gl.log2(total)) * LN_2
 
 
 @gluon.jit
 def _steps(
-    start: gl.tensor, stop: gl.tensor, state: gl.tuple, q: gl.shared_memory_descriptor, lo: gl.tensor, hi: gl.tensor,
-    channels: Channels, work: Work, scale: gl.tensor, MASKED: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """Step i takes the softmax of key block i while the weights of block i - 1 multiply its values."""
-    # `weights` crosses iterations in float32: in 16 bits it costs 64 more PRMT instructions a step.
-    out, weights, top, total = state
-    OUT: gl.constexpr = out.type.layout
-    for i in range(start, stop):
-        p = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, OUT, 2))
-        k, v = channels.k.tile(i).permute((1, 0)), channels.v.tile(i - 1)
+    start: gl.tensor, stop: gl.tensor, state: gl.tuple, given: gl.tuple, MASKED: gl.constexpr, FIXED_TOP: gl.constexpr
+) -> tuple:
+    """Step i takes the softmax of key block i, in base 2, while the weights of block i - 1 multiply its values."""
+    job, blocks, q, lo, hi, channels, inner_scale, scale = given
+    out, pairs, top, totals = state
+    for i in range(blocks + start, blocks + stop):
+        p = operand(from_pairs(pairs, q.dtype), q.dtype, out.shape[1])
+        k, v = channels.k.tile(i), channels.v.tile(i - 1)
         channels.k.wait(i)
-        pending_scores = warpgroup_mma(q, k, gl.zeros_like(weights), use_acc=False, is_async=True)
+        pending_scores = start_products(q, k)
         pending_out = warpgroup_mma(p, v, out, is_async=True)
-        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        scores = squash(warpgroup_mma_wait(1, deps=[pending_scores]), inner_scale)
         channels.k.release(i)
         if MASKED:
-            scores = gl.where(visible(lo, hi, (work.last_block - i) * KEYS, scores), scores, -float("inf"))
-        weights, top, total, decay = _softmax(scores, top, total, scale)
-        # The opaque copy, and the branch inside this wait, stop ptxas from waiting for `out` before the softmax.
-        total = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], gl.float32, False, 1)
+            scores = hide(scores, lo, hi, job.last_key - (i - blocks) * scores.shape[1], -float("inf"))
+        if not FIXED_TOP:
+            new_top = gl.maximum(top, gl.max(scores, 1) * scale)
+            decay, top = gl.exp2(top - new_top), new_top
+            totals = _times_rows(totals, decay)
+        weights = gl.exp2(scores * scale - top[:, None])
+        totals = computed_by_now(totals + _threads_sums(weights))
         channels.v.wait(i)
         out = warpgroup_mma_wait(0, deps=[pending_out])
         channels.v.release(i - 1)
-        out *= gl.convert_layout(decay, gl.SliceLayout(1, OUT))[:, None]
-    return out, weights, top, total
+        pairs = to_pairs(weights, q.dtype)
+        if not FIXED_TOP:
+            out = _times_rows(out, decay)
+    return out, pairs, top, totals
 
 
 @gluon.jit
-def _softmax(scores: gl.tensor, top: gl.tensor, total: gl.tensor, scale: gl.tensor) -> tuple:
-    """One block of the online softmax, in base 2. `decay` rescales what was summed before it."""
-    new_top = gl.maximum(top, gl.max(scores, 1) * scale)
-    decay = gl.exp2(top - new_top)
-    weights = gl.exp2(scores * scale - new_top[:, None])
-    return weights, new_top, total * decay + gl.sum(weights, 1), decay
+def _threads_sums(weights: gl.tensor) -> gl.tensor:
+    """[64, 4]: each of the four threads that share a row sums its own columns."""
+    return gl.sum(gl.sum(weights.reshape([WARPGROUP_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _times_rows(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return tile * gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout))[:, None]

@@ -1,68 +1,83 @@
-"""The passes before and after the backward kernel, over what it keeps for each block of 64 queries.
+"""The passes before and after the backward kernels, over what they keep for each block of queries.
 
-That is a float32 sum of dQ in the order of the kernel's registers, and each row's LSE and delta.
+That is each row's LSE and delta and, where the key kernel adds dQ up, a float32 sum in the order of its registers.
 All three are [heads, blocks, ...], padded to whole blocks.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longctx_kernels.attention.hopper.tiles import DIM
 from longctx_kernels.attention.tiling import backward_lse
-
-QUERIES = tl.constexpr(64)
 
 
 class QuerySums(NamedTuple):
-    dq: Tensor
     lse: Tensor  # in base 2
-    delta: Tensor  # each row's sum of out * d_out, less d_lse
+    minus_delta: Tensor  # d_lse, less each row's sum of out * d_out
+    dq: Tensor | None  # [*, 128]
 
 
-def prepare(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> QuerySums:
+def block_queries(width: int) -> int:
+    """As many as leave the key kernel's scores room in registers, beside its gradients."""
+    return 128 if width == 64 else 64
+
+
+def prepare(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, width: int, sums_dq: bool) -> QuerySums:
     tokens, heads, dim = out.shape
-    blocks = triton.cdiv(tokens, QUERIES.value)
-    rows = heads * blocks * QUERIES.value
-    sums = QuerySums(*(out.new_empty(shape, dtype=torch.float32) for shape in ((rows, dim), rows, rows)))
-    _prepare[blocks, heads](out, d_out, *d_out.stride()[:2], lse, d_lse, *sums, tokens, enable_fp_fusion=True)
+    queries = block_queries(width)
+    blocks = triton.cdiv(tokens, queries)
+    rows = heads * blocks * queries
+    dq = lse.new_empty(rows * width // 128, 128) if sums_dq else None
+    sums = QuerySums(lse.new_empty(rows), lse.new_empty(rows), dq)
+    _prepare[(blocks * heads,)](
+        out, d_out, *d_out.stride()[:2], lse, d_lse, *sums, tokens, heads, dim, queries, width, enable_fp_fusion=True
+    )
     return sums
 
 
-def finish(sums: QuerySums, q: Tensor, scale: float) -> Tensor:
-    tokens, heads, _ = q.shape
-    dq = q.new_empty(q.shape)
-    _finish[triton.cdiv(tokens, QUERIES.value), heads](sums.dq, dq, scale, tokens, enable_fp_fusion=True)
+def finish(dq_sum: Tensor, q: Tensor, scale: float, width: int) -> Tensor:
+    tokens, heads, dim = q.shape
+    dq, queries = q.new_empty(q.shape), block_queries(width)
+    _finish[(triton.cdiv(tokens, queries) * heads,)](
+        dq_sum, dq, scale, tokens, heads, dim, queries, width, enable_fp_fusion=True
+    )
     return dq
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "heads"])
 def _prepare(
     out_ptr: tl.tensor, do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64, lse_ptr: tl.tensor,
-    d_lse_ptr: tl.tensor, dq_sum_ptr: tl.tensor, lse_sum_ptr: tl.tensor, delta_ptr: tl.tensor, tokens: tl.int32,
+    d_lse_ptr: tl.tensor, lse_sum_ptr: tl.tensor, minus_delta_ptr: tl.tensor, dq_sum_ptr: tl.tensor, tokens: tl.int32,
+    heads: tl.int32, DIM: tl.constexpr, QUERIES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, dims = tl.program_id(1), tl.arange(0, DIM)[None, :]
-    rows = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)).to(tl.int64)
-    inside = rows < tokens
-    out = tl.load(out_ptr + (rows[:, None] * tl.num_programs(1) + head) * DIM + dims, inside[:, None], 0.0)
-    do = tl.load(do_ptr + rows[:, None] * do_stride + head * do_head_stride + dims, inside[:, None], 0.0)
-    delta = tl.sum(out.to(tl.float32) * do.to(tl.float32), 1)
+    block, head, dims = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.arange(0, WIDTH)[None, :]
+    rows = (block * QUERIES + tl.arange(0, QUERIES)).to(tl.int64)
+    inside = (rows[:, None] < tokens) & (dims < DIM)
+    out = tl.load(out_ptr + (rows[:, None] * heads + head) * DIM + dims, inside, 0.0)
+    do = tl.load(do_ptr + tl.multiple_of(rows * do_stride + head * do_head_stride, 8)[:, None] + dims, inside, 0.0)
+    minus_delta = -tl.sum(out.to(tl.float32) * do.to(tl.float32), 1)
     if d_lse_ptr is not None:
-        delta -= tl.load(d_lse_ptr + head * tokens + rows, inside, 0.0)
-    padded_rows = head * tl.num_programs(0) * QUERIES + rows
-    tl.store(delta_ptr + padded_rows, delta)
-    tl.store(lse_sum_ptr + padded_rows, backward_lse(tl.load(lse_ptr + head * tokens + rows, inside, -float("inf"))))
-    tl.store(dq_sum_ptr + padded_rows[:, None] * DIM + dims, 0.0)
+        minus_delta += tl.load(d_lse_ptr + head * tokens + rows, rows < tokens, 0.0)
+    padded_rows = head * tl.cdiv(tokens, QUERIES) * QUERIES + rows
+    tl.store(minus_delta_ptr + padded_rows, minus_delta)
+    lse = tl.load(lse_ptr + head * tokens + rows, rows < tokens, -float("inf"))
+    tl.store(lse_sum_ptr + padded_rows, backward_lse(lse))
+    if dq_sum_ptr is not None:
+        tl.store(dq_sum_ptr + padded_rows[:, None] * WIDTH + dims, 0.0)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _finish(dq_sum_ptr: tl.tensor, dq_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32) -> None:
-    block, head = tl.program_id(0), tl.program_id(1)
-    dq_sum_ptr += (head * tl.num_programs(0) + block).to(tl.int64) * (QUERIES * DIM)
-    dq = tl.load(dq_sum_ptr + tl.arange(0, QUERIES * DIM))
-    dq = dq.reshape(2, 4, 8, 8, 4, 2, 2).permute(1, 5, 3, 0, 2, 4, 6).reshape(QUERIES, DIM)  # undo register order
+@triton.jit(do_not_specialize=["tokens", "heads"])
+def _finish(
+    dq_sum_ptr: tl.tensor, dq_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, heads: tl.int32, DIM: tl.constexpr,
+    QUERIES: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    block, head, dims = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.arange(0, WIDTH)[None, :]
+    dq_sum_ptr += (head * tl.cdiv(tokens, QUERIES) + block).to(tl.int64) * (QUERIES * WIDTH)
+    dq = tl.load(dq_sum_ptr + tl.arange(0, QUERIES * WIDTH)).reshape(2, 4, 8, 8, 4, 2, 2)
+    # Undo register order. The two warpgroups' parts lie one above the other, or side by side.
+    dq = dq.permute(0, 1, 5, 3, 2, 4, 6) if WIDTH == 64 else dq.permute(1, 5, 3, 0, 2, 4, 6)
     rows = (block * QUERIES + tl.arange(0, QUERIES)).to(tl.int64)[:, None]
-    tl.store(dq_ptr + (rows * tl.num_programs(1) + head) * DIM + tl.arange(0, DIM)[None, :], dq * scale, rows < tokens)
+    pointers = dq_ptr + (rows * heads + head) * DIM + dims
+    tl.store(pointers, dq.reshape(QUERIES, WIDTH) * scale, (rows < tokens) & (dims < DIM))

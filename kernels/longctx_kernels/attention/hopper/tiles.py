@@ -1,23 +1,29 @@
-"""Moving tiles of [tokens, heads, dim] tensors with the copy engine (TMA).
+"""Moving tiles of [tokens, heads, dim] tensors.
 
-It computes 64-bit addresses, reads zeros past a tensor's end and writes nothing there, so lengths are free.
+The copy engine (TMA) computes 64-bit addresses and reads zeros past a tensor's end, so lengths are free, and a head
+dim is padded to a tile's width without a copy.
 """
 
 import torch
+import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from longctx_kernels.attention.hopper.compat import tma_load, tma_store
+from longctx_kernels.attention.hopper.channel import Channel, open_channel
+from longctx_kernels.attention.hopper.compat import tma_load
 
-DIM = gl.constexpr(128)
 WARPGROUP_ROWS = gl.constexpr(64)  # the height of one tensor-core instruction
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 # 3 warpgroups x 168 registers fill the register file; `warp_specialize` then moves the loader's to the other two.
 LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": True}
 _DESCRIPTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
+
+
+def tile_width(tensor: Tensor) -> int:
+    return max(64, triton.next_power_of_2(tensor.shape[2]))
 
 
 def addressable(tensor: Tensor) -> Tensor:
@@ -29,24 +35,42 @@ def addressable(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
 
 
-def describe(tensor: Tensor, rows: int) -> TensorDescriptor:
+def describe(tensor: Tensor, rows: int, width: int) -> TensorDescriptor:
     """Describe an addressable tensor as tiles of `rows` tokens of one head."""
-    return TensorDescriptor.from_tensor(tensor.transpose(0, 1), [1, rows, DIM.value], _DESCRIPTOR_LAYOUT)
+    shape, strides = ([sizes[1], sizes[0], sizes[2]] for sizes in (tensor.shape, tensor.stride()))
+    return TensorDescriptor(tensor, shape, strides, [1, rows, width], _DESCRIPTOR_LAYOUT)
 
 
 @gluon.jit
-def load_tile(
-    source: tma.tensor_descriptor, head: gl.tensor, first: gl.tensor, barrier: gl.shared_memory_descriptor,
-    tile: gl.shared_memory_descriptor,
+def open_tile_channel(source: tma.tensor_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Channel:
+    ROWS: gl.constexpr = source.block_type.shape[1]
+    WIDTH: gl.constexpr = source.block_type.shape[2]
+    return open_channel(source.dtype, [STAGES, ROWS, WIDTH], TILE_LAYOUT, 1, CONSUMERS)
+
+
+@gluon.jit
+def load_item(
+    channel: Channel, i: gl.tensor, source: tma.tensor_descriptor, head: gl.tensor, first: gl.tensor,
+    MORE_BYTES: gl.constexpr = 0,
+) -> gl.shared_memory_descriptor:  # fmt: skip
+    """Start loading a tile as the channel's item `i`. MORE_BYTES are to arrive on the returned barrier."""
+    channel.acquire(i)
+    arrival = channel.expect(i, source.block_type.nbytes + MORE_BYTES)
+    tma_load(source, [head, first, 0], arrival, channel.tile(i).reshape(source.block_type.shape))
+    return arrival
+
+
+@gluon.jit
+def store_rows(
+    ptr: gl.tensor, tile: gl.tensor, first: gl.tensor, count: gl.tensor, head: gl.tensor, heads: gl.tensor,
+    DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    tma_load(source, [head, first, 0], barrier, tile.reshape(source.block_type.shape))
-
-
-@gluon.jit
-def store_tile(
-    target: tma.tensor_descriptor, head: gl.tensor, first: gl.tensor, tile: gl.shared_memory_descriptor
-) -> None:
-    tma_store(target, [head, first, 0], tile.reshape(target.block_type.shape))
+    """Write a warpgroup's accumulator as rows of one head of a contiguous [count, heads, DIM] tensor."""
+    LAYOUT: gl.constexpr = _store_layout(tile.shape[1])
+    rows = first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    dims = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    pointers = ptr + (rows.to(gl.int64) * heads + head) * DIM + dims
+    gl.store(pointers, gl.convert_layout(tile.to(ptr.dtype.element_ty), LAYOUT), (rows < count) & (dims < DIM))
 
 
 @gluon.constexpr_function
@@ -55,11 +79,40 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
+@gluon.constexpr_function
+def _store_layout(columns: int) -> gl.DistributedLinearLayout:
+    """An accumulator after neighbouring threads have traded columns, so that a store fills whole 32-byte sectors."""
+    registers = [[0, 1], [0, 2], [8, 0], *([0, column] for column in (16, 32, 64, 128) if column < columns)]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
 @gluon.jit
-def visible(lo: gl.tensor, hi: gl.tensor, first: gl.tensor, scores: gl.tensor) -> gl.tensor:
-    """Which of `scores`, whose columns start at `first`, lie inside their rows' spans."""
-    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-    # Only bits 1 and 2 of a column depend on the thread. Moved into the bounds, they leave comparisons with
-    # constants, where otherwise every column would occupy a register.
-    fixed, origin = columns & ~6, first + (columns & 6)
-    return (fixed >= lo[:, None] - origin) & (fixed < hi[:, None] - origin)
+def accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
+
+
+@gluon.jit
+def start_products(rows: gl.tensor, columns: gl.shared_memory_descriptor) -> gl.tensor:
+    """Start rows @ columns.T, for `warpgroup_mma_wait` to finish."""
+    return warpgroup_mma(rows, columns.permute((1, 0)), accumulator(columns.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def operand(tile: gl.tensor, DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """An accumulator as the left side, still in registers, of a product with COLUMNS columns."""
+    return gl.convert_layout(tile.to(DTYPE), gl.DotOperandLayout(0, accumulator_layout(COLUMNS), 2))
+
+
+@gluon.jit
+def to_pairs(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """`tile` in 16 bits, two columns to an int32. A loop that carries single 16-bit numbers repacks them every time."""
+    even, odd = gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CONVERT, "=r,f,f", [even, odd], gl.int32, False, 1)
+
+
+@gluon.jit
+def from_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    both = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
+    return both.reshape([pairs.shape[0], pairs.shape[1] * 2]).to(DTYPE, bitcast=True)

@@ -15,7 +15,7 @@ from longctx_kernels.attention.triton.tiles import load_tile, product, scores_an
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, lo, hi, scale, _ = problem
+    q, k, v, lo, hi, scale = problem[:6]
     tokens, (keys, kv_heads, _) = len(q), k.shape
     dq, dk, dv = (t.new_empty(t.shape) for t in (q, k, v))
     delta = torch.empty_like(lse)

@@ -12,7 +12,7 @@ from longctx_kernels.attention.triton.tiles import load_tile, product, scores_an
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    q, k, v, lo, hi, scale, _ = problem
+    q, k, v, lo, hi, scale = problem[:6]
     tokens, heads, _ = q.shape
     out = q.new_empty(tokens, heads, v.shape[2])
     lse = q.new_empty(heads, tokens, dtype=torch.float32)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 
 from longctx_kernels.attention.contract import Problem
+from longctx_kernels.runtime import INTERPRETED
 
 
 class Tiles(NamedTuple):
@@ -16,23 +17,27 @@ class Tiles(NamedTuple):
     stages: int
 
 
-# By (bytes of an element, padded head dim). Each fits in the 99 KiB of shared memory that every GPU since Ampere
-# has. float32 runs without tensor cores, where large tiles only spill.
-FORWARD = {
-    (2, 64): Tiles(128, 64, 4, 3),
-    (2, 128): Tiles(128, 64, 8, 2),
-    (2, 256): Tiles(64, 32, 4, 2),
-    (4, 64): Tiles(32, 32, 4, 1),
-    (4, 128): Tiles(32, 16, 4, 1),
-    (4, 256): Tiles(16, 16, 4, 1),
-}
-BACKWARD = FORWARD | {(2, 64): Tiles(64, 64, 4, 2), (2, 128): Tiles(64, 32, 4, 2), (2, 256): Tiles(32, 32, 4, 1)}
+class Kernel(NamedTuple):
+    """Tiles by (bytes of an element, padded head dim)."""
+
+    anywhere: dict[tuple[int, int], Tiles]  # fit in the 99 KiB of shared memory that every GPU since Ampere has
+    on_hopper: dict[tuple[int, int], Tiles]  # where others were faster on an H100
 
 
-def launch_settings(table: dict[tuple[int, int], Tiles], problem: Problem) -> dict[str, Any]:
+# float32 runs without tensor cores, where large tiles only spill.
+_FLOAT32 = {(4, 64): Tiles(32, 32, 4, 1), (4, 128): Tiles(32, 16, 4, 1), (4, 256): Tiles(16, 16, 4, 1)}
+_FORWARD = _FLOAT32 | {(2, 64): Tiles(128, 64, 4, 3), (2, 128): Tiles(128, 64, 8, 2), (2, 256): Tiles(64, 32, 4, 2)}
+_BACKWARD = _FLOAT32 | {(2, 64): Tiles(64, 64, 4, 2), (2, 128): Tiles(64, 32, 4, 2), (2, 256): Tiles(32, 32, 4, 1)}
+FORWARD = Kernel(_FORWARD, {(2, 64): Tiles(64, 128, 4, 3), (2, 128): Tiles(64, 64, 4, 3)})
+BACKWARD = Kernel(_BACKWARD, {(2, 64): Tiles(64, 64, 4, 3), (2, 128): Tiles(128, 64, 8, 3)})
+
+
+def launch_settings(kernel: Kernel, problem: Problem) -> dict[str, Any]:
     """The compile-time arguments that all three kernels take."""
     q, k, v = problem[:3]
     block_dim, block_value_dim = (max(16, triton.next_power_of_2(t.shape[2])) for t in (q, v))
+    on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
+    table = kernel.anywhere | kernel.on_hopper if on_hopper else kernel.anywhere
     tiles = table[q.element_size(), max(block_dim, block_value_dim, 64)]
     return {
         "GROUP": q.shape[1] // k.shape[1],

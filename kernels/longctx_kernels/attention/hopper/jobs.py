@@ -1,0 +1,115 @@
+"""How the forward's work is handed out. A job is 64 queries for each of two warpgroups, with the keys they see.
+
+The two take the same queries of two heads where they share a KV head, which wastes less at a document's edges, and
+otherwise consecutive queries of one head.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from longctx_kernels.attention.hopper.channel import Channel, open_channel
+from longctx_kernels.attention.hopper.tiles import WARPGROUP_ROWS
+from longctx_kernels.runtime import multiprocessors
+
+VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_FIELDS = gl.constexpr(8)
+
+
+class Job(NamedTuple):
+    """Step i takes the keys from `last_key - i * KEYS`. Steps `whole_from:whole_to` need no mask.
+
+    A job of no steps says that the loader found no more.
+    """
+
+    first_row: gl.tensor
+    first_head: gl.tensor
+    last_key: gl.tensor
+    whole_from: gl.tensor
+    whole_to: gl.tensor
+    steps: gl.tensor
+
+
+def count_jobs(tokens: int, heads: int, group: int) -> int:
+    return triton.cdiv(tokens, rows_in_job(group)) * heads // heads_in_job(group)
+
+
+def block_keys(width: int) -> int:
+    """As many as leave a block's scores room in registers, beside a result of that width."""
+    return 64 if width == 256 else 128
+
+
+def kv_heads_together(programs_per_kv_head: int, kv_heads: int, device: torch.device) -> int:
+    """One KV head at a time keeps the most in L2. But the last ones must have enough short work to even out the end."""
+    enough = 1.9 * multiprocessors(device) / programs_per_kv_head
+    return next((count for count in range(1, kv_heads) if kv_heads % count == 0 and count >= enough), kv_heads)
+
+
+@gluon.constexpr_function
+def heads_in_job(group: int) -> int:
+    return 1 if group % 2 else 2
+
+
+@gluon.constexpr_function
+def rows_in_job(group: int) -> int:
+    return 128 if group % 2 else 64
+
+
+@gluon.jit
+def own_queries(job: Job, GROUP: gl.constexpr, WARPGROUP: gl.constexpr) -> tuple:
+    """A warpgroup's first row and head."""
+    first_row = job.first_row + WARPGROUP * (rows_in_job(GROUP) - WARPGROUP_ROWS)
+    return first_row, job.first_head + WARPGROUP * (heads_in_job(GROUP) - 1)
+
+
+@gluon.jit
+def find_job(
+    number: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, tokens: gl.tensor, together: gl.tensor,
+    GROUP: gl.constexpr, KEYS: gl.constexpr,
+) -> Job:  # fmt: skip
+    """Jobs go through the heads `together` KV heads at a time. Under a causal mask the longest then come first."""
+    ROWS: gl.constexpr = rows_in_job(GROUP)
+    tiles, across = gl.cdiv(tokens, ROWS), together * (GROUP // heads_in_job(GROUP))
+    section, tile = number // across // tiles, tiles - 1 - number // across % tiles
+    first_row = tile * ROWS
+    last_row = gl.minimum(first_row + ROWS, tokens) - 1
+    # Blocks count from the first key that is seen, so that a document's start needs no mask.
+    origin = gl.load(lo_ptr + first_row)
+    steps = gl.maximum(gl.cdiv(gl.load(hi_ptr + last_row) - origin, KEYS), 1)
+    # Every row sees a key before the whole blocks, and the first step is always masked.
+    whole_from = gl.maximum(steps - gl.maximum(gl.load(hi_ptr + first_row) - origin - 1, 0) // KEYS, 1)
+    whole_to = gl.maximum(steps - gl.cdiv(gl.load(lo_ptr + last_row) - origin, KEYS), whole_from)
+    first_head = (section * across + number % across) * heads_in_job(GROUP)
+    return Job(first_row, first_head, origin + (steps - 1) * KEYS, whole_from, whole_to, steps)
+
+
+@gluon.jit
+def open_job_channel() -> Channel:
+    return open_channel(gl.int32, [2, _FIELDS], VECTOR_LAYOUT, 1, 2)
+
+
+@gluon.jit
+def send_job(channel: Channel, i: gl.tensor, job: Job) -> None:
+    field = gl.arange(0, _FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
+    record = gl.zeros_like(field)
+    for n in gl.static_range(len(job)):
+        record = gl.where(field == n, job[n], record)
+    channel.tile(i).store(record)
+    channel.publish(i)
+
+
+@gluon.jit
+def receive_job(channel: Channel, i: gl.tensor) -> Job:
+    channel.wait(i)
+    record = channel.tile(i).load(gl.SliceLayout(0, gl.BlockedLayout([1, _FIELDS], [32, 1], [4, 1], [1, 0])))
+    return Job(
+        _field(record, 0), _field(record, 1), _field(record, 2), _field(record, 3), _field(record, 4), _field(record, 5)
+    )
+
+
+@gluon.jit
+def _field(record: gl.tensor, N: gl.constexpr) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, _FIELDS, record.type.layout) == N, record, 0), 0)

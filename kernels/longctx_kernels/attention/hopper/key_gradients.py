@@ -1,0 +1,232 @@
+"""dK, dV or both, and with both on request dQ as well.
+
+A program owns 128 keys, 64 to each of two warpgroups, and walks the queries that see them, for every query head
+of the group. Scores are computed transposed, so P and dS stay in registers for dV and dK.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.hopper import dq_relay
+from longctx_kernels.attention.hopper.channel import Channel
+from longctx_kernels.attention.hopper.compat import tma_load
+from longctx_kernels.attention.hopper.jobs import kv_heads_together
+from longctx_kernels.attention.hopper.query_sums import QuerySums, block_queries
+from longctx_kernels.attention.hopper.scores import computed_by_now, hide, score_scales, squash
+from longctx_kernels.attention.hopper.tiles import (
+    LAUNCH_OPTIONS,
+    WARPGROUP_ROWS,
+    accumulator,
+    accumulator_layout,
+    describe,
+    load_item,
+    open_tile_channel,
+    operand,
+    start_products,
+    store_rows,
+    tile_width,
+)
+from longctx_kernels.attention.hopper.walk import KEYS, Walk, block_and_head, plan_walk, tell_position
+from longctx_kernels.attention.spans import queries_of_keys
+
+STAGES = gl.constexpr(2)
+
+
+def key_gradients(problem: Problem, d_out: Tensor, sums: QuerySums, dk: Tensor | None, dv: Tensor | None) -> None:
+    """Write those of `dk` and `dv` that are given, and add to `sums.dq` if there is one."""
+    q, k, v = problem[:3]
+    (tokens, heads, dim), (keys, kv_heads, value_dim) = q.shape, v.shape
+    width, value_width = tile_width(q), tile_width(v)
+    widest = max(width, value_width)
+    if sums.dq is not None:
+        width = value_width = widest
+    queries, key_tiles = block_queries(widest), triton.cdiv(keys, KEYS.value)
+    together = kv_heads_together(key_tiles, kv_heads, q.device)
+    _key_gradients[key_tiles * together, kv_heads // together](
+        describe(q, queries, width), describe(k, KEYS.value, width),
+        None if dk is None else describe(v, KEYS.value, value_width), describe(d_out, queries, value_width),
+        _describe_sum(sums.lse, [queries]), _describe_sum(sums.minus_delta, [queries]),
+        None if sums.dq is None else _describe_sum(sums.dq, [dq_relay.HALF_ROWS.value, 128]), dk, dv,
+        *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
+        None if problem.deterministic else problem.lo.new_zeros(kv_heads, key_tiles),
+        *score_scales(problem), problem.scale, triton.cdiv(tokens, queries), keys, together, heads // kv_heads, dim,
+        value_dim, **LAUNCH_OPTIONS,
+    )  # fmt: skip
+
+
+def _describe_sum(tensor: Tensor, tile: list[int]) -> TensorDescriptor:
+    unswizzled = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=len(tile))
+    return TensorDescriptor.from_tensor(tensor, tile, unswizzled)
+
+
+class Channels(NamedTuple):
+    k: Channel  # one item
+    v: Any  # a Channel, or None without dK
+    q: Channel
+    do: Channel
+    lse: gl.shared_memory_descriptor  # arrives with q
+    minus_delta: gl.shared_memory_descriptor  # arrives with do
+    relay: Any  # a Relay, or None without dQ
+
+
+@gluon.jit(do_not_specialize=["query_blocks", "keys", "together"])
+def _key_gradients(
+    q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
+    do_desc: tma.tensor_descriptor, lse_desc: tma.tensor_descriptor, delta_desc: tma.tensor_descriptor,
+    dq_desc: tma.tensor_descriptor, dk_ptr: gl.tensor, dv_ptr: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor,
+    position_ptr: gl.tensor, inner_scale: gl.tensor, scale: gl.float32, dk_scale: gl.float32, query_blocks: gl.int32,
+    keys: gl.int32, together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    QUERIES: gl.constexpr = q_desc.block_type.shape[1]
+    # With K and V at their widest, shared memory has room for only three more tiles.
+    DO_STAGES: gl.constexpr = 1 if dv_ptr is None and DIM > 128 and VALUE_DIM > 128 else STAGES
+    tile, kv_head = gl.program_id(0) // together, gl.program_id(1) * together + gl.program_id(0) % together
+    if position_ptr is not None:
+        position_ptr += kv_head * gl.cdiv(keys, KEYS) + tile
+    walk = plan_walk(tile * KEYS, kv_head, q_lo_ptr, q_hi_ptr, position_ptr, GROUP, QUERIES)
+    channels = Channels(
+        open_tile_channel(k_desc, 1, 2),
+        None if v_desc is None else open_tile_channel(v_desc, 1, 2),
+        open_tile_channel(q_desc, STAGES, 2),
+        open_tile_channel(do_desc, DO_STAGES, 2),
+        gl.allocate_shared_memory(gl.float32, [STAGES, QUERIES], lse_desc.layout),
+        gl.allocate_shared_memory(gl.float32, [DO_STAGES, QUERIES], delta_desc.layout),
+        None if dq_desc is None else dq_relay.open_relay(dq_desc, q_desc.dtype, QUERIES),
+    )
+    fence_async_shared()
+    pointers, scales = (dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr), (inner_scale, scale, dk_scale)
+    sources, sizes = (q_desc, k_desc, v_desc, do_desc, lse_desc, delta_desc), (keys, gl.num_programs(1) * together)
+    gl.warp_specialize(
+        [
+            (_differentiate, (pointers, sizes, scales, channels, walk, GROUP, DIM, VALUE_DIM, 0)),
+            (_differentiate, (pointers, sizes, scales, channels, walk, GROUP, DIM, VALUE_DIM, 1)),
+            (_load, (sources, position_ptr, channels, walk, query_blocks, GROUP)),
+            (dq_relay.add_halves, (dq_desc, channels.relay, walk, query_blocks, GROUP)),
+        ],
+        [4, 1, 1],  # warps, and registers a thread, of all but the first role
+        [240, 24, 24],
+    )
+    for i in gl.static_range(4):  # the others are plain buffers
+        if channels[i] is not None:
+            channels[i].close()
+    if channels.relay is not None:
+        channels.relay.ds.close()
+        channels.relay.dq.close()
+
+
+@gluon.jit
+def _load(
+    sources: gl.tuple, position_ptr: gl.tensor, channels: Channels, walk: Walk, query_blocks: gl.tensor,
+    GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    q_desc, k_desc, v_desc, do_desc, lse_desc, delta_desc = sources
+    QUERIES: gl.constexpr = q_desc.block_type.shape[1]
+    load_item(channels.k, 0, k_desc, walk.kv_head, walk.first_key)
+    if v_desc is not None:
+        load_item(channels.v, 0, v_desc, walk.kv_head, walk.first_key)
+    for i in range(walk.steps):
+        block, head = block_and_head(walk, i, GROUP)
+        padded_row = (head * query_blocks + block) * QUERIES
+        arrival = load_item(channels.q, i, q_desc, head, block * QUERIES, lse_desc.block_type.nbytes)
+        tma_load(lse_desc, [padded_row], arrival, channels.lse.index(channels.q.slot(i)))
+        arrival = load_item(channels.do, i, do_desc, head, block * QUERIES, delta_desc.block_type.nbytes)
+        tma_load(delta_desc, [padded_row], arrival, channels.minus_delta.index(channels.do.slot(i)))
+        tell_position(position_ptr, walk, i, block)
+
+
+@gluon.jit
+def _differentiate(
+    pointers: gl.tuple, sizes: gl.tuple, scales: gl.tuple, channels: Channels, walk: Walk,
+    GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr, WARPGROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr = pointers
+    keys, kv_heads = sizes
+    inner_scale, scale, dk_scale = scales
+    first_key = walk.first_key + WARPGROUP * WARPGROUP_ROWS
+    own_keys = first_key + gl.arange(
+        0, WARPGROUP_ROWS, gl.SliceLayout(1, accumulator_layout(channels.q.tiles.shape[1]))
+    )
+    given = (gl.load(q_lo_ptr + own_keys), gl.load(q_hi_ptr + own_keys), channels, walk, inner_scale, scale)
+    dk, dv = accumulator(channels.q.tiles.shape[2]), accumulator(channels.do.tiles.shape[2])
+    if channels.relay is not None:
+        channels.relay.ds.publish(0)
+    channels.k.wait(0)
+    if dk_ptr is not None:
+        channels.v.wait(0)
+
+    DV: gl.constexpr = dv_ptr is not None
+    dk, dv = _steps(0, walk.whole_from, dk, dv, given, GROUP, WARPGROUP, DV, True)
+    dk, dv = _steps(walk.whole_from, walk.whole_to, dk, dv, given, GROUP, WARPGROUP, DV, False)
+    dk, dv = _steps(walk.whole_to, walk.steps, dk, dv, given, GROUP, WARPGROUP, DV, True)
+
+    if channels.relay is not None:
+        half = dq_relay.start_half(channels.relay, walk.steps, channels.k.tile(0), WARPGROUP)
+        dq_relay.hand_over(channels.relay, walk.steps, warpgroup_mma_wait(0, deps=[half]), WARPGROUP)
+    if dk_ptr is not None:
+        store_rows(dk_ptr, dk * dk_scale, first_key, keys, walk.kv_head, kv_heads, DIM)
+    if DV:
+        store_rows(dv_ptr, dv, first_key, keys, walk.kv_head, kv_heads, VALUE_DIM)
+
+
+@gluon.jit
+def _steps(
+    start: gl.tensor, stop: gl.tensor, dk: gl.tensor, dv: gl.tensor, given: gl.tuple, GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr, DV: gl.constexpr, MASKED: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """The exponentials overlap the product for dP, and dS the one for dV. Its store, and dQ's, overlap dK's."""
+    q_lo, q_hi, channels, walk, inner_scale, scale = given
+    DK: gl.constexpr = channels.v is not None
+    QUERIES: gl.constexpr = channels.q.tiles.shape[1]
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, accumulator_layout(QUERIES))
+    OWN: gl.constexpr = WARPGROUP * WARPGROUP_ROWS
+    for i in range(start, stop):
+        only = i >> 30  # always 0, but the compiler would otherwise hoist 24 descriptors and spill
+        k, q, do = channels.k.tiles.index(only), channels.q.tile(i), channels.do.tile(i)
+        channels.q.wait(i)
+        scores = start_products(k.slice(OWN, WARPGROUP_ROWS), q)
+        channels.do.wait(i)
+        if DK:
+            minus_delta = channels.minus_delta.index(channels.do.slot(i)).load(COLUMNS)[None, :]
+            v = channels.v.tiles.index(only).slice(OWN, WARPGROUP_ROWS)
+            dp = warpgroup_mma(v, do.permute((1, 0)), minus_delta.broadcast_to(WARPGROUP_ROWS, QUERIES), is_async=True)
+        squashed = squash(warpgroup_mma_wait(1 if DK else 0, deps=[scores]), inner_scale)
+        p = gl.exp2(squashed * scale - channels.lse.index(channels.q.slot(i)).load(COLUMNS)[None, :])
+        if MASKED:
+            p = hide(p, q_lo, q_hi, (walk.last_block - i // GROUP) * QUERIES, 0.0)
+        if DV:
+            p_operand = operand(p, q.dtype, dv.shape[1])
+            dv = warpgroup_mma(p_operand, do, dv, is_async=True)
+
+        if DK:
+            if inner_scale is not None:
+                p *= 1.0 - squashed * squashed
+            if not DV:
+                p = computed_by_now(p)
+                channels.k.wait(0)
+            ds = (p * warpgroup_mma_wait(1 if DV else 0, deps=[dp])).to(q.dtype)
+            if not DV:
+                channels.do.release(i)
+            if channels.relay is not None:
+                half = dq_relay.start_half(channels.relay, i, k, WARPGROUP)
+            ds_operand = operand(ds, q.dtype, dk.shape[1])
+            dk = warpgroup_mma(ds_operand, q, dk, is_async=True)
+
+        if channels.relay is not None:
+            dq_relay.store_ds(channels.relay, i, ds, WARPGROUP)
+            half, dv, p_operand = warpgroup_mma_wait(1, deps=[half, dv, p_operand])
+            dq_relay.hand_over(channels.relay, i, half, WARPGROUP)
+        elif DV:
+            dv, p_operand = warpgroup_mma_wait(1 if DK else 0, deps=[dv, p_operand])
+        if DV:
+            channels.do.release(i)
+        if DK:
+            dk, ds_operand = warpgroup_mma_wait(0, deps=[dk, ds_operand])
+        channels.q.release(i)
+    return dk, dv

@@ -1,0 +1,49 @@
+"""What happens to a tile of scores between its product and the exponential: the softcap and the mask."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.tiling import LOG2_E
+
+
+def score_scales(problem: Problem) -> tuple[float | None, float]:
+    """(inner, outer): in base 2 a score is outer * tanh(inner * q.k), or with no softcap outer * q.k."""
+    if problem.softcap is None:
+        return None, problem.scale * LOG2_E.value
+    return problem.scale / problem.softcap, problem.softcap * LOG2_E.value
+
+
+@gluon.jit
+def squash(products: gl.tensor, inner_scale: gl.tensor) -> gl.tensor:
+    if inner_scale is not None:
+        products = gl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [products * inner_scale], gl.float32, True, 1
+        )
+    return products
+
+
+@gluon.jit
+def hide(scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, first: gl.tensor, FILL: gl.constexpr) -> gl.tensor:
+    """`scores`, whose columns start at `first`, with FILL outside their rows' spans.
+
+    A thread holds two of every eight columns. It makes one word a row, with a bit for each of them, and then only
+    tests constant bits: comparing every column with both bounds takes twice the instructions.
+    """
+    gl.static_assert(scores.shape[1] <= 128)
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    origin = first + (columns & 6)
+    seen = _bits_before(hi[:, None] - origin) & ~_bits_before(lo[:, None] - origin)
+    return gl.where(seen & (1 << ((columns >> 3 << 1) + (columns & 1))) != 0, scores, FILL)
+
+
+@gluon.jit
+def _bits_before(bound: gl.tensor) -> gl.tensor:
+    count = gl.maximum((bound >> 3 << 1) + gl.minimum(bound & 7, 2), 0)
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+
+
+@gluon.jit
+def computed_by_now(values: gl.tensor) -> gl.tensor:
+    """An opaque copy. With a barrier's wait after it, it stops the compilers from moving the work past that wait."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
