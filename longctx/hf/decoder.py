@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from longctx.hf.attention import NAME, ForwardPass
 from longctx.hf.checkpointing import Checkpointer
 from longctx.hf.documents import Documents
+from longctx.hf.fp8 import fp8_paused
 from longctx.hf.lora import fuse_lora
 from longctx.hf.masks import padding_of, real_tokens
 from longctx.hf.memory import layers_to_offload
@@ -47,6 +48,7 @@ class DecoderForward:
     rotary: RotaryForward | None  # if RoPE depends on the length, and the decoder computes it once for all layers
     token_mixers: str | None
     offload: bool | None
+    fp8_attention: bool
 
     @torch.compiler.disable
     def __call__(self, decoder: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -83,8 +85,10 @@ class DecoderForward:
         if moved is not None:
             arguments = moved.arguments(arguments)
             documents = Documents.find(arguments["attention_mask"], arguments["position_ids"], None)
-        this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard)
+        fp8 = self.fp8_attention and cache is None  # rounding a whole cache for each new token would gain nothing
+        this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard, fp8)
         with (
+            fp8_paused(cache is not None),
             self._checkpointing(decoder, checkpointed, documents.real),
             self._rope(documents, this_pass),
             self._layers_without_attention(this_pass) as without_attention,

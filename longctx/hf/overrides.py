@@ -43,6 +43,11 @@ def restore(module: Any) -> None:
                 setattr(module, method, state.earlier)
 
 
+def replacement_of(module: nn.Module) -> Forward | None:
+    state = vars(module).get(_STATE, {}).get("forward")
+    return state and state.replacement
+
+
 def has_own_forward(module: nn.Module) -> bool:
     return "forward" in vars(module)
 

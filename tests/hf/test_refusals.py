@@ -131,8 +131,6 @@ def test_another_attention_set_after_patching(tokens):
         model(tokens)
 
 
-def test_fp8_and_things_that_are_no_model():
-    with pytest.raises(NotImplementedError, match="fp8_attention"):
-        longctx.patch(tiny_model(), fp8_attention=True)
+def test_things_that_are_no_model():
     with pytest.raises(ValueError, match="Linear"):
         longctx.patch(torch.nn.Linear(1, 1))

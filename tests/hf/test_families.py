@@ -1,0 +1,94 @@
+"""Every causal LM family is exact or refused, as docs/models.md says."""
+
+import pytest
+import torch
+
+import longctx
+from longctx.hf import attention
+from longctx.hf.shrink import shrunken
+from tests.hf.families import ALL_FAMILIES, tiny_family
+from tests.hf.models import packed, padded, random_documents
+from tests.hf.models_page import NOT_TESTED, listed_rows, row_of
+from tests.hf.walk import in_one_process, outcomes_of
+
+PARTS = 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_family(part):
+    """A family that the page lacks, or that no longer builds, need only pass the walk."""
+    found = {family: row_of(outcomes)[:3] for family, outcomes in outcomes_of(ALL_FAMILIES[part::PARTS]).items()}
+    tested = {family: row for family, row in found.items() if NOT_TESTED not in row}
+    assert len(tested) > 0.75 * len(found)
+    listed = {family: row[:3] for family, row in listed_rows().items() if NOT_TESTED not in row}
+    both = tested.keys() & listed.keys()
+    assert {family: tested[family] for family in both} == {family: listed[family] for family in both}
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma4_unified_text",  # layers differ in size, and share K and V
+        "mllama",  # skips layers, and get_decoder() is the whole model
+        "recurrent_gemma",  # does not mask padding out of its convolution
+        "deepseek_v32",
+        "doge",
+    ],
+)
+def test_telling_families(family):
+    if family not in ALL_FAMILIES:
+        pytest.skip("not in this transformers")
+    assert row_of(in_one_process(family))[:2] == listed_rows()[family][:2]
+
+
+@pytest.mark.parametrize(
+    ("family", "ignored"), [("gemma2", "softcap"), ("gpt_oss", "s_aux"), ("mistral", "window"), ("llama", "documents")]
+)
+def test_the_walk_notices_what_attention_ignores(family, ignored, monkeypatch):
+    def careless(module, query, key, value, attention_mask, **options):
+        if ignored == "window":
+            attention_mask.mask.window = None
+        if ignored == "documents":
+            options["longctx_pass"].position_ids = torch.arange(query.shape[2])[None]
+        return attention.attend(module, query, key, value, attention_mask, **options | {ignored: None})
+
+    monkeypatch.setattr("longctx.hf.patch.attend", careless)
+    with pytest.raises(AssertionError, match="not close"):
+        in_one_process(family)
+    monkeypatch.undo()
+    longctx.register()
+
+
+def test_padding_inside_a_row_with_recurrent_layers():
+    tokens = random_documents(5)[0][None]
+    with pytest.raises(NotImplementedError, match="padding inside a row"):
+        longctx.patch(tiny_family("lfm2"))(tokens, attention_mask=torch.tensor([[1, 1, 0, 1, 1]]), labels=tokens)
+
+
+def test_a_temperature_that_follows_the_place_in_the_row():
+    model = longctx.patch(tiny_family("llama4_text", layer_types=["full_attention"] * 4))
+    with pytest.raises(NotImplementedError, match="temperature"):
+        model(**packed(random_documents(9, 9)))
+
+
+@pytest.mark.parametrize("family", ["gemma4_unified_text", "lfm2"])
+def test_generate_gives_the_stock_tokens(family):
+    batch = padded(random_documents(9, 3), "left") | {"max_new_tokens": 4, "do_sample": False}
+    want = tiny_family(family).eval().generate(**batch)
+    assert torch.equal(longctx.patch(tiny_family(family)).eval().generate(**batch), want)
+
+
+def test_a_shrunken_config_keeps_each_type_of_layers_own_sizes():
+    def sizes(config):
+        layers = zip(config.layer_types, config.per_layer_config, strict=True)
+        return {kind: (layer.head_dim, layer.num_key_value_heads) for kind, layer in layers}
+
+    config = tiny_family("gemma4_unified_text").config
+    small = shrunken(config)
+    assert (small.num_hidden_layers, small.num_kv_shared_layers, sizes(small)) == (2, 0, sizes(config))
+
+
+def test_sequence_parallelism_without_attention_heads():
+    with pytest.raises(ValueError, match="needs attention heads"):
+        longctx.SequenceParallel(1, tiny_family("mamba").config)
