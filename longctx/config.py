@@ -58,6 +58,8 @@ class Recipe:
     model_name_or_path: str = _key("", "a model's folder, or its name on the Hugging Face Hub")
     random_init: bool = _key(False, "start from random weights; needs only the model's config.json")
     dtype: Literal["bfloat16", "float32"] | None = _key(None, "bfloat16 on a GPU and float32 on a CPU unless given")
+    fp8_attention: bool = _key(False, "run attention in 8 bits, on an H100 or H200; faster, and not exact")
+    fp8_linear: bool = _key(False, "run the decoder's linear layers in torchao's FP8; faster, and not exact")
     trust_remote_code: bool = _key(False, "allow the model's repository to run its own Python code")
 
     dataset: str | Source | list[str | Source] = _key("", "files, folders, patterns or names on the Hub")

@@ -26,6 +26,7 @@ from longctx_kernels import Spans, attention
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [tokens, heads, dim]
 KV_HEADS = 8
 FA2, FA3 = "FlashAttention-2", "FlashAttention-3"  # the one in torch, and one that is left out unless installed
+TRITON, DETERMINISTIC, FP8 = "longctx, triton", "longctx, deterministic", "longctx, fp8"
 LONG_MIX = [40000, 25001, 18000, 12345, 9000, 7000, 5000, 4097, 3000, 2500, 2000, 1500, 900, 500, 229]
 
 
@@ -39,13 +40,17 @@ class Work(NamedTuple):
 
 WORKS = {
     "8k": Work([8192], ["cuDNN", FA3]),
-    "32k": Work([32768], ["cuDNN", FA3, FA2, "FlexAttention", "longctx, triton", "longctx, deterministic"]),
+    "32k": Work([32768], ["cuDNN", FA3, FA2, "FlexAttention", TRITON, DETERMINISTIC]),
     "128k": Work([131072], ["cuDNN", FA3, FA2, "FlexAttention"]),
     "long-mix": Work(LONG_MIX, ["varlen_attn", FA3]),
     "documents-of-1000": Work([1000] * 131 + [72], ["varlen_attn", FA3]),
-    "dim-64": Work([32768], ["cuDNN", FA2, "longctx, triton", "longctx, deterministic"], dim=64),
-    "dim-256": Work([32768], ["cuDNN", "longctx, deterministic"], dim=256, heads=16),
+    "dim-64": Work([32768], ["cuDNN", FA2, TRITON, DETERMINISTIC], dim=64),
+    "dim-256": Work([32768], ["cuDNN", DETERMINISTIC], dim=256, heads=16),
     "window": Work([131072], ["FlexAttention"], window=4096),
+    "fp8-32k": Work([32768], [FP8]),
+    "fp8-128k": Work([131072], [FP8]),
+    "fp8-dim-64": Work([32768], [FP8], dim=64),
+    "fp8-dim-256": Work([32768], [FP8], dim=256, heads=16),
 }
 
 
@@ -101,8 +106,9 @@ def flash_attention_3(work: Work) -> Attention:
 
 CONTENDERS: dict[str, Callable[[Work], Attention]] = {
     "longctx": ours,
-    "longctx, triton": functools.partial(ours, backend="triton"),
-    "longctx, deterministic": functools.partial(ours, deterministic=True),
+    TRITON: functools.partial(ours, backend="triton"),
+    DETERMINISTIC: functools.partial(ours, deterministic=True),
+    FP8: functools.partial(ours, fp8=True),
     "cuDNN": functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION),
     FA2: functools.partial(sdpa, SDPBackend.FLASH_ATTENTION),
     FA3: flash_attention_3,

@@ -2,6 +2,7 @@
 
 Each stack runs in a process of its own, from the same random weights and on the same rows. Prints JSON lines.
   longctx  the command itself, with no setting but the recipe's
+  fp8      the same with fp8_attention and fp8_linear
   liger    transformers + Liger + cuDNN attention + gradient checkpointing
   stock    the same without Liger
 """
@@ -30,6 +31,7 @@ from longctx.data.sources import find_files, find_sources
 from longctx.data.steps import Steps
 from longctx.recipe_files import load_recipe, save_recipe
 
+PEERS = ("liger", "stock")
 LLAMA_8B = {
     "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
     "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
@@ -91,7 +93,7 @@ def train_peer(stack: str, recipe: Recipe) -> None:
 def measure(stack: str, recipe: Recipe) -> dict[str, Any]:
     path = Path(recipe.output_dir + ".yaml")
     save_recipe(recipe, path)
-    arguments = ["-m", "longctx", "train", str(path)] if stack == "longctx" else [__file__, "--peer", stack, str(path)]
+    arguments = [__file__, "--peer", stack, str(path)] if stack in PEERS else ["-m", "longctx", "train", str(path)]
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     if result.returncode and "out of memory" in result.stderr:
@@ -114,7 +116,7 @@ def measure(stack: str, recipe: Recipe) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[32768, 131072])
-    parser.add_argument("--stacks", nargs="+", choices=["longctx", "liger", "stock"], default=["longctx", "liger"])
+    parser.add_argument("--stacks", nargs="+", choices=["longctx", "fp8", *PEERS], default=["longctx", "liger"])
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M", help="Llama's own is gated")
@@ -138,7 +140,7 @@ def main() -> None:
                 recipe = Recipe(
                     model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=tokens,
                     lora_r=16, lora_alpha=32, learning_rate=1e-4, lr_scheduler_type="constant", save_final=False,
-                    output_dir=f"{folder}/{stack}-{tokens}",
+                    fp8_attention=stack == "fp8", fp8_linear=stack == "fp8", output_dir=f"{folder}/{stack}-{tokens}",
                 )  # fmt: skip
                 about = {"gpu": torch.cuda.get_device_name(), "layers": args.layers, "stack": stack, "tokens": tokens}
                 print(json.dumps(about | measure(stack, recipe)), flush=True)

@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--softcap", type=float)
     parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--fp8", action="store_true")
     parser.add_argument("--tokens", type=int, nargs="+", default=[256], help="a kernel that they share prints once")
     args = parser.parse_args()
 
@@ -88,7 +89,7 @@ def main() -> None:
     for tokens in args.tokens:
         q, k = (torch.zeros(tokens, heads, args.dim, dtype=getattr(torch, args.dtype)) for heads in (8, 2))
         bounds = torch.zeros(tokens, dtype=torch.int32)
-        problem = Problem(q, k, k, bounds, bounds, 1.0, args.softcap, args.deterministic)
+        problem = Problem(q, k, k, bounds, bounds, 1.0, args.softcap, args.deterministic, args.fp8)
         backend.backward(problem, *backend.forward(problem), q, None)
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))

@@ -33,6 +33,7 @@ class ForwardPass:
     position_ids: Tensor
     rope_per_document: bool
     shard: Shard | None
+    fp8: bool
     attention_calls: int = 0
 
 
@@ -68,11 +69,12 @@ def attend(
         raise NotImplementedError(ARBITRARY_MASK)
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
+    fp8 = longctx_pass is not None and longctx_pass.fp8
     if longctx_pass is not None:
         longctx_pass.attention_calls += 1
         if shard := longctx_pass.shard:
             q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))
-            out = shard.sequence.attend((q, k, v), shard.spans(mask.window), scaling, softcap, s_aux, run_once)
+            out = shard.sequence.attend((q, k, v), shard.spans(mask.window), scaling, softcap, s_aux, run_once, fp8)
             return out.unsqueeze(0), None
         position_ids = longctx_pass.position_ids
     if position_ids is None:
@@ -91,7 +93,7 @@ def attend(
     layout = mask.layouts[use][0]
 
     q, k, v = layout.flatten(query, key, value)
-    call = AttentionCall.checked(q, k, v, layout.spans, scaling, softcap)
+    call = AttentionCall.checked(q, k, v, layout.spans, scaling, softcap, fp8=fp8)
     out, _ = add_sinks(*run_once(call), s_aux)
     return layout.unflatten(out), None
 

@@ -19,8 +19,11 @@ from transformers.initialization import no_init_weights
 from longctx.config import Recipe, UserError, as_list, blaming
 from longctx.hf.context import extend_context
 from longctx.hf.decoder import text_decoder
+from longctx.hf.fp8 import why_no_fp8_linear
 from longctx.hf.patch import patch
 from longctx.hf.support import token_mixers_in_model
+from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.dispatch import choose_backend
 
 
 def load_config(recipe: Recipe, *, may_exceed: bool = False) -> Any:
@@ -44,7 +47,8 @@ def rehearse(recipe: Recipe, config: Any) -> Any:
         with blaming(f"cannot build {recipe.model_name_or_path} as a causal language model"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=recipe.trust_remote_code)
         model = make_trainable(model, recipe)
-    patch(model)
+    patch(model, fp8_linear=recipe.fp8_linear)
+    _check_fp8(recipe, config)
     mixers = token_mixers_in_model(text_decoder(model))
     if mixers and recipe.sequence_parallel_size > 1:
         raise UserError(f"this model has {mixers}, so its rows cannot be shared; set sequence_parallel_size 1")
@@ -133,7 +137,27 @@ def make_trainable(model: Any, recipe: Recipe) -> Any:
 def patch_for_training(model: Any, recipe: Recipe) -> Any:
     # Autocast leaves embeddings alone, and float32 ones would double the size of every activation.
     model.get_input_embeddings().register_forward_hook(functools.partial(_cast_output, _dtype(recipe)))
-    return patch(model, offload_activations=recipe.offload_activations).train()
+    fp8 = {"fp8_attention": recipe.fp8_attention, "fp8_linear": recipe.fp8_linear}
+    return patch(model, offload_activations=recipe.offload_activations, **fp8).train()
+
+
+def attention_backend(recipe: Recipe, config: Any) -> str:
+    text = config.get_text_config()
+    dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    x = torch.empty(0, 1, dim, dtype=_dtype(recipe), device=_kind_of_device())
+    return choose_backend(Problem(x, x, x, x, x, 1.0, None, False, recipe.fp8_attention), None)
+
+
+def _check_fp8(recipe: Recipe, config: Any) -> None:
+    if recipe.fp8_attention:
+        with blaming("fp8_attention is set"):
+            attention_backend(recipe, config)
+    if recipe.fp8_linear and (obstacle := why_no_fp8_linear(_kind_of_device(), _dtype(recipe))):
+        raise UserError(f"fp8_linear cannot run here: {obstacle}")
+
+
+def _kind_of_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _with_lora(model: Any, recipe: Recipe) -> Any:

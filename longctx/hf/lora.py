@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from longctx.hf.fp8 import uses_fp8
 from longctx.hf.overrides import Forward, has_own_forward, is_plain_linear, override
 
 
@@ -27,6 +28,8 @@ def _lora_forward(layer: Any, stock: Forward, x: Tensor, *args: Any, **kwargs: A
     dtype = base.weight.dtype
     rows = x.reshape(-1, x.shape[-1]).to(dtype)
     low_rank = functional.linear(layer.lora_dropout[adapter](rows), down.weight.to(dtype)) * layer.scaling[adapter]
+    if uses_fp8(base):
+        return base(rows).addmm_(low_rank, up.weight.to(dtype).T).view(*x.shape[:-1], -1)
     # The large product comes last, and adds itself to the small one. Checkpointing stops recomputing once all
     # that the backward needs is saved, so a layer's last large product is never recomputed.
     out = functional.linear(low_rank, up.weight.to(dtype), base.bias).addmm_(rows, base.weight.T)
@@ -40,8 +43,8 @@ def _plain_adapter(layer: Any, x: Tensor) -> str | None:
     (adapter,) = layer.active_adapters
     if adapter not in layer.lora_A or adapter in layer.lora_variant:
         return None
-    linears = base, down, up = layer.base_layer, layer.lora_A[adapter], layer.lora_B[adapter]
-    if not all(map(is_plain_linear, linears)) or up.bias is not None:
+    base, down, up = layer.base_layer, layer.lora_A[adapter], layer.lora_B[adapter]
+    if not all(map(is_plain_linear, (down, up) if uses_fp8(base) else (base, down, up))) or up.bias is not None:
         return None
     if torch.is_autocast_enabled(x.device.type):
         return adapter if base.weight.dtype == torch.get_autocast_dtype(x.device.type) else None

@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from longctx.hf.attention import NAME, attend
 from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers, text_decoder
+from longctx.hf.fp8 import fp8_candidates, use_fp8
 from longctx.hf.fusion import fuse
 from longctx.hf.loss import causal_lm_forward, refuse_images
 from longctx.hf.masks import describe_mask
@@ -39,15 +40,15 @@ def patch(
         model: a transformers model, or a PEFT model around one.
         offload_activations: whether checkpointed layers keep their activations in pinned host memory.
             By default, as many do as must for a step to fit on the GPU.
-        fp8_attention: not implemented; True is refused.
-        fp8_linear: not implemented; True is refused.
+        fp8_attention: run attention in 8 bits, on an H100 or H200. Not exact.
+        fp8_linear: run the decoder's linear layers in torchao's FP8. Not exact.
+            A call that is given a KV cache, as in generate(), uses neither.
     """
-    if fp8_attention or fp8_linear:
-        raise NotImplementedError(f"{'fp8_attention' if fp8_attention else 'fp8_linear'} is not implemented")
     inner = _transformers_model(model)
     decoder = text_decoder(inner)
     _check_patchable(inner, decoder)
     layers = decoder_layers(decoder)
+    fp8_linears = fp8_candidates(layers) if fp8_linear else []
     register()
     unpatch(model)
 
@@ -63,12 +64,15 @@ def patch(
         module.gradient_checkpointing, module._gradient_checkpointing_func = True, checkpoint_alone
 
     fuse(decoder)
+    for linear in fp8_linears:
+        use_fp8(linear)
     rotary = RotaryForward()
     for module in filter(is_rotary, decoder.modules()):
         override(module, rotary if module in decoder.children() else RotaryForward())
     per_document = length_dependent_from(decoder.config) is not None and any(map(is_rotary, decoder.children()))
     mixers = token_mixers_in_model(decoder)
-    override(decoder, DecoderForward(layers, rotary if per_document else None, mixers, offload_activations))
+    forward = DecoderForward(layers, rotary if per_document else None, mixers, offload_activations, fp8_attention)
+    override(decoder, forward)
     if per_document and hasattr(inner, "generate"):
         override(inner, rotary.generate, "generate")
     if inner.base_model not in (inner, decoder):

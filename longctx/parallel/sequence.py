@@ -46,6 +46,7 @@ class SpreadSequence:
         softcap: float | None = None,
         sinks: Tensor | None = None,
         run: Callable[[Call], tuple[Tensor, Tensor]] = lambda call: call.run(),
+        fp8: bool = False,
     ) -> Tensor:
         """This rank's part of the whole sequence's attention, from its parts of q, k and v."""
         _, _, ring, ulysses = self.groups
@@ -56,7 +57,7 @@ class SpreadSequence:
         if own_spans is None:  # this rank holds only padding
             nothing = torch.zeros(len(q), dtype=torch.int32, device=q.device)
             own_spans = Spans(nothing, nothing, len(k))
-        own = AttentionCall.checked(q, k, v, own_spans, scale, softcap)
+        own = AttentionCall.checked(q, k, v, own_spans, scale, softcap, fp8=fp8)
         out, lse = run(own if ring.size == 1 else RingCall(own, spans, ring))
         out, _ = add_sinks(out, lse, None if sinks is None else sinks.chunk(ulysses.size)[ulysses.rank])
         return split_tokens(out, ulysses)

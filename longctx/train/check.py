@@ -18,13 +18,11 @@ from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.data.sources import Files
 from longctx.data.steps import Steps
-from longctx.hf.loading import load_config, make_trainable, rehearse
+from longctx.hf.loading import attention_backend, load_config, make_trainable, rehearse
 from longctx.hf.shrink import shrunken
 from longctx.train.engines import engine_class
 from longctx.train.settings import resolved
 from longctx.train.world import World
-from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.dispatch import choose_backend
 
 LIMITS = {"float32": (1e-5, 1e-4), "bfloat16": (5e-3, 5e-2)}  # relative, of the loss and of the gradient
 ROW = 1024
@@ -37,6 +35,8 @@ def check(recipe: Recipe) -> None:
     config = load_config(recipe)
     rehearse(recipe, config)
     with World(recipe, config) as world, tempfile.TemporaryDirectory() as folder:
+        if recipe.fp8_attention or recipe.fp8_linear:
+            world.accelerator.print("FP8 is off for this check, since its rounding would hide a fault.")
         config = shrunken(config)
         vocab = config.get_text_config().vocab_size
         set_seed(recipe.seed)  # every rank writes the same model and rows for itself
@@ -48,7 +48,7 @@ def check(recipe: Recipe) -> None:
         save_model(stock.to(getattr(torch, str(recipe.dtype))), f"{folder}/model.safetensors", {"format": "pt"})
         recipe = dataclasses.replace(
             recipe, model_name_or_path=folder, random_init=False, max_length=min(recipe.max_length, ROW), max_steps=1,
-            optim="sgd", weight_decay=0.0, max_grad_norm=0.0, lora_dropout=0.0,
+            optim="sgd", weight_decay=0.0, max_grad_norm=0.0, lora_dropout=0.0, fp8_attention=False, fp8_linear=False,
         )  # fmt: skip
         rows = recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * world.parallel.data_size
         documents = _random_documents(rows, recipe.max_length, vocab)
@@ -106,17 +106,10 @@ def _report(
     gradient_error = norm([got[1][name] - exact for name, exact in want[1].items()]) / norm(list(want[1].values()))
     errors = abs(got[0] - want[0]) / want[0], gradient_error.item()
     limits = LIMITS[str(recipe.dtype)]
-    print(f"engine {recipe.engine}, {recipe.dtype}, attention backend {_backend(recipe, config, world.device)}")
+    print(f"engine {recipe.engine}, {recipe.dtype}, attention backend {attention_backend(recipe, config)}")
     print(world.parallel)
     print(f"loss {got[0]:.6f} against {want[0]:.6f}: relative difference {errors[0]:.1e}, at most {limits[0]:.0e}")
     print(f"gradient: relative difference {errors[1]:.1e}, at most {limits[1]:.0e}")
     if not all(error <= limit for error, limit in zip(errors, limits, strict=True)):
         raise UserError("the check failed: this set-up does not give the gradient of one process")
     print("The check passed.")
-
-
-def _backend(recipe: Recipe, config: Any, device: torch.device) -> str:
-    text = config.get_text_config()
-    dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    x = torch.empty(0, 1, dim, dtype=getattr(torch, str(recipe.dtype)), device=device)
-    return choose_backend(Problem(x, x, x, x, x, 1.0, getattr(text, "attn_logit_softcapping", None), False), None)

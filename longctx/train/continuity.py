@@ -14,7 +14,7 @@ _FIXED = (
 )  # fmt: skip
 _ADJUSTABLE = (
     "model_name_or_path", "dtype", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay",
-    "adam_beta1", "adam_beta2", "max_grad_norm", "lora_dropout",
+    "adam_beta1", "adam_beta2", "max_grad_norm", "lora_dropout", "fp8_attention", "fp8_linear",
 )  # fmt: skip
 _LENGTH = "the number of steps (max_steps or num_train_epochs)"
 
@@ -35,6 +35,7 @@ def refuse_changes(folder: Path, step: int, then: dict[str, Any], now: dict[str,
     def changed(name: str, label: str | None = None) -> str:
         return f"cannot go on from {folder}: {label or name} was {then[name]}, and is now {now[name]}"
 
+    then = {"fp8_attention": False, "fp8_linear": False} | then
     afresh = "or start afresh in another output_dir, or with --overwrite_output_dir"
     for name in (*_FIXED, "optim"):
         if then[name] != now[name]:

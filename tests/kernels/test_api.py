@@ -33,7 +33,7 @@ X = torch.zeros(4, 2, 8)
         ({"sinks": torch.zeros(3)}, r"sinks must be \[2\]"),
         ({"backend": "cudnn"}, "hopper, triton, torch"),
         ({"backend": "hopper"}, "hopper backend cannot"),
-        ({"fp8": True}, "fp8"),
+        ({"fp8": True, "backend": "triton"}, "triton backend cannot"),
     ],
 )
 def test_bad_calls_are_refused_by_name(arguments, message):
@@ -58,7 +58,7 @@ def test_a_slower_backend_says_why_once(monkeypatch, caplog, dim, dtype, determi
     runtime.say_once.cache_clear()
     x = torch.empty(4, 2, dim, dtype=dtype, device="meta")
     for _ in range(2):
-        assert dispatch.choose_backend(Problem(x, x, x, x, x, 1.0, None, deterministic), None) == chosen
+        assert dispatch.choose_backend(Problem(x, x, x, x, x, 1.0, None, deterministic, False), None) == chosen
     assert [reason in message for message in caplog.messages] == ([True] if reason else [])
 
 
@@ -118,7 +118,7 @@ def test_the_torch_backend_never_holds_all_scores():
     tokens = 4096
     q, k, v = random_inputs(CPU, tokens, tokens, heads=1, kv_heads=1)
     spans, backend = Spans.causal([tokens]), dispatch.load_backend("torch")
-    problem = Problem(q, k, v, spans.lo, spans.hi, 1.0, None, False)
+    problem = Problem(q, k, v, spans.lo, spans.hi, 1.0, None, False, False)
     with largest_tensor() as largest:
         backend.backward(problem, *backend.forward(problem), q, None)
     assert largest.elements <= q.numel()

@@ -24,12 +24,15 @@ def compiled(*flags):
     ("flags", "backward"),
     [
         ("--dim 128", ["_key_gradients", "_finish"]),
+        ("--dim 128 --fp8", ["_key_gradients", "_finish"]),
         ("--dim 64 --dtype float16 --softcap 30 --deterministic", ["_key_gradients", "_query_gradient"]),
         pytest.param("--dim 256", ["_key_gradients", "_key_gradients", "_query_gradient"], marks=pytest.mark.slow),
     ],
 )
 def test_hopper_compiles_once_for_all_lengths(flags, backward):
     kernels = compiled("--backend", "hopper", *flags.split())
+    assert sum(kernel["kernel"] == "_quantize" for kernel in kernels) == (3 if "fp8" in flags else 0)
+    kernels = [kernel for kernel in kernels if kernel["kernel"] != "_quantize"]
     assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_prepare", *backward]
     assert all(kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
     for kernel in kernels:  # barriers come after all tiles, and share no byte with one

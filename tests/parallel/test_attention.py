@@ -10,7 +10,7 @@ from longctx.parallel import layout, ring
 from longctx.parallel.groups import Groups, ulysses_size
 from longctx.parallel.sequence import SpreadSequence
 from longctx_kernels import Spans
-from tests.kernels.oracle import plain_attention
+from tests.kernels.oracle import ON_HOPPER, plain_attention
 from tests.parallel.ranks import on_ranks
 from tests.probes import attention_forwards
 
@@ -20,18 +20,21 @@ def assert_spread_attention(groups, spans, heads, kv_heads, dims=(8, 8), dtype=t
     shapes = (heads, dims[0]), (kv_heads, dims[0]), (kv_heads, dims[1]), (heads, dims[1])
     *qkv, d_out = (torch.randn(tokens, *shape).to(device, dtype) for shape in shapes)
     sinks = [torch.randn(heads).to(device)] if options.pop("sinks", False) else []
+    fp8 = options.pop("fp8", False)
     exact = [t.double().requires_grad_() for t in (*qkv, *sinks)]
     out = plain_attention(*exact[:3], spans.lo, spans.hi, sinks=exact[3] if sinks else None, **options)[0]
     want = [out, *torch.autograd.grad(out, exact, d_out.double())]
 
     sequence = SpreadSequence(tokens, groups, device)
     leaves = [t.requires_grad_() for t in (*map(sequence.own_part, qkv), *sinks)]
-    out = sequence.attend(leaves[:3], sequence.local_spans(spans), sinks=leaves[3] if sinks else None, **options)
+    options |= {"sinks": leaves[3] if sinks else None, "fp8": fp8}
+    out = sequence.attend(leaves[:3], sequence.local_spans(spans), **options)
     got = [out, *torch.autograd.grad(out, leaves, sequence.own_part(d_out))]
     if sinks:
         dist.all_reduce(got[4])
     for a, b in zip([*map(sequence.whole, got[:4]), *got[4:]], want, strict=True):
-        assert (a - b).norm() <= (1e-5 if dtype == torch.float32 else 6e-3) * b.norm() + 1e-5
+        assert (a - b).norm() <= (0.05 if fp8 else 1e-5 if dtype == torch.float32 else 6e-3) * b.norm() + 1e-5
+    assert not fp8 or (sequence.whole(out) - want[0]).norm() > 0.008 * want[0].norm()
 
 
 def every_shape(size):
@@ -45,6 +48,7 @@ def every_shape(size):
         assert_spread_attention(groups, Spans.causal(lengths, window=draw.choice([None, 1, 4])), heads, kv_heads)
         assert_spread_attention(groups, Spans.full(lengths), heads, kv_heads, dims=(12, 8))
         assert_spread_attention(groups, Spans.causal(lengths), heads, kv_heads, sinks=True, softcap=2.0, scale=0.7)
+        assert_spread_attention(groups, Spans.causal(lengths), heads, kv_heads, dims=(32, 32), fp8=True)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
@@ -85,7 +89,9 @@ def on_one_gpu(size):
             spans = Spans.causal([2900, 1, 1100], window=window, device="cuda")
             with attention_forwards() as forwards:
                 assert_spread_attention(groups, spans, 8, 4, (128, 128), torch.bfloat16)
-            assert set(forwards) == {"hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"}
+            assert set(forwards) == {"hopper" if ON_HOPPER else "triton"}
+            if ON_HOPPER:
+                assert_spread_attention(groups, spans, 8, 4, (128, 128), torch.bfloat16, fp8=True)
 
 
 @pytest.mark.gpu

@@ -79,6 +79,21 @@ def test_several_steps_with_clipping_decay_and_offload_follow_ddp(tmp_path, base
     assert_same_gradients(*(weights_moved(tiny_model("qwen2"), final) for final in finals), tolerance=1e-4)
 
 
+@pytest.mark.parametrize(
+    "engine", ["fsdp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero2", "zero3"))]
+)
+def test_fp8_follows_ddp(tmp_path, base, engine):
+    keys = base | ONE_SGD_STEP | {"gradient_accumulation_steps": 2}
+    fp8 = {"fp8_attention": True, "fp8_linear": True}
+    for lora in ({}, {"lora_r": 3}):
+        runs = [keys | lora | own for own in ({}, fp8, fp8 | {"engine": engine})]
+        runs = [run | {"output_dir": tmp_path / f"{len(lora)}-{index}"} for index, run in enumerate(runs)]
+        on_ranks(2, run_commands, [("train", run, None) for run in runs])
+        exact, want, got = (read_metrics(run["output_dir"])[0]["grad_norm"] for run in runs)
+        assert got == pytest.approx(want, rel=1e-4)
+        assert 1e-4 < abs(got / exact - 1) < 0.1
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_check_passes_in_both_dtypes_and_random_weights_train(tmp_path, base, engine):
     keys = {

@@ -53,14 +53,12 @@ def attention(
         scale: multiplies the scores; dim ** -0.5 by default.
         softcap: scaled scores become softcap * tanh(score / softcap).
         sinks: [heads]; the score of one more key, whose value is zero.
-        fp8: not implemented; True is refused.
+        fp8: round the factors of most products to 8 bits, which is faster on an H100, and no longer exact.
         deterministic: the same bits on every run, gradients included.
         return_lse: also return the scores' log-sum-exp, [heads, tokens], in natural log, sinks included.
         backend: "hopper", "triton" or "torch"; by default the fastest that can run the call.
     """
-    if fp8:
-        raise NotImplementedError("fp8 attention is not implemented")
-    call = AttentionCall.checked(q, k, v, spans, scale, softcap, deterministic, backend)
+    call = AttentionCall.checked(q, k, v, spans, scale, softcap, deterministic, fp8, backend)
     out, lse = add_sinks(*call.run(), sinks)
     return (out, lse) if return_lse else out
 
@@ -76,6 +74,7 @@ class AttentionCall(NamedTuple):
     scale: float
     softcap: float | None
     deterministic: bool
+    fp8: bool
     backend: str | None
 
     @staticmethod
@@ -87,6 +86,7 @@ class AttentionCall(NamedTuple):
         scale: float | None = None,
         softcap: float | None = None,
         deterministic: bool = False,
+        fp8: bool = False,
         backend: str | None = None,
     ) -> AttentionCall:
         _check_tensors(q, k, v)
@@ -101,7 +101,7 @@ class AttentionCall(NamedTuple):
         if backend is not None and backend not in BACKENDS:
             raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
         scale = q.shape[2] ** -0.5 if scale is None else scale
-        return AttentionCall(q, k, v, spans.lo, spans.hi, scale, softcap, deterministic, backend)
+        return AttentionCall(q, k, v, spans.lo, spans.hi, scale, softcap, deterministic, fp8, backend)
 
     def run(self) -> tuple[Tensor, Tensor]:
         return ops.attention_forward(*self)

@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     scale: float
     softcap: float | None
     deterministic: bool
+    fp8: bool
 
     @staticmethod
     def of(*fields: Any) -> Problem:

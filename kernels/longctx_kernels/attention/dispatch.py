@@ -18,6 +18,8 @@ def choose_backend(problem: Problem, requested: str | None) -> str:
         if obstacle := _obstacle(requested, problem):
             raise NotImplementedError(f"the {requested} backend cannot run this attention: {obstacle}")
         return requested
+    if problem.fp8:
+        return _backend_for_fp8(problem)
     passed_over = None
     for name in BACKENDS[BACKENDS.index(_usual_backend(problem.q)) :]:
         if (obstacle := _obstacle(name, problem)) is None:
@@ -31,6 +33,16 @@ def choose_backend(problem: Problem, requested: str | None) -> str:
 def load_backend(name: str) -> Backend:
     """Imported on first use, because two of the three need Triton."""
     return cast(Backend, importlib.import_module(f"longctx_kernels.attention.{name}"))
+
+
+def _backend_for_fp8(problem: Problem) -> str:
+    """On a GPU a slow stand-in would defeat the purpose."""
+    if problem.q.device.type == "cpu":
+        runtime.say_once("on a CPU, FP8 attention is emulated: it rounds as on an H100, and is no faster")
+        return "torch"
+    if obstacle := _obstacle("hopper", problem):
+        raise NotImplementedError(f"FP8 attention cannot run here: {obstacle}")
+    return "hopper"
 
 
 def _usual_backend(q: Tensor) -> str:
@@ -52,7 +64,7 @@ def _obstacle(backend: str, problem: Problem) -> str | None:
     if max(dim, value_dim) > 256:
         return f"it takes head dims up to 256, not {max(dim, value_dim)}"
     if backend == "triton":
-        return None
+        return "it has no FP8" if problem.fp8 else None
     if not _is_hopper(q.device) or runtime.INTERPRETED:
         return "it needs an H100 or H200"
     if q.dtype == torch.float32:

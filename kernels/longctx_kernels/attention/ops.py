@@ -20,9 +20,10 @@ def attention_forward(
     scale: float,
     softcap: float | None,
     deterministic: bool,
+    fp8: bool,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic)
+    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8)
     backend = choose_backend(problem, backend)
     if len(q) == 0 or len(k) == 0:
         out, lse = _empty_results(q, k, v)
@@ -45,9 +46,10 @@ def attention_backward(
     scale: float,
     softcap: float | None,
     deterministic: bool,
+    fp8: bool,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic)
+    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8)
     backend = choose_backend(problem, backend)
     if len(q) == 0 or len(k) == 0:
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
@@ -77,7 +79,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, lo, hi, out, lse = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    return *attention_backward(q, k, v, lo, hi, out, lse, d_out, d_lse, *ctx.options), *[None] * 6
+    return *attention_backward(q, k, v, lo, hi, out, lse, d_out, d_lse, *ctx.options), *[None] * (2 + len(ctx.options))
 
 
 attention_forward.register_autograd(_gradients, setup_context=_save_for_backward)

@@ -44,13 +44,13 @@ class BackwardParts:
         self._whole = whole
         self._results = out, lse, d_out, None if d_lse is None else d_lse.contiguous()
         self._hopper = None
-        problem = Problem.of(*whole[:8])
+        problem = Problem.of(*whole[:-1])
         if choose_backend(problem, whole.backend) == "hopper":
-            from longctx_kernels.attention.hopper.backward import OneKernelBackward, fits_one_kernel
+            from longctx_kernels.attention.hopper.backward import BackwardInParts
 
-            if fits_one_kernel(problem):
+            if BackwardInParts.takes(problem):
                 with launching_on(out.device):  # its own sum of dQ spares each part three passes over memory
-                    self._hopper = OneKernelBackward(problem, *self._results)
+                    self._hopper = BackwardInParts(problem, *self._results)
         if self._hopper is None:
             self._dq = whole.q.new_zeros(whole.q.shape, dtype=lse.dtype)
 
@@ -58,7 +58,7 @@ class BackwardParts:
         """The gradients of this part's keys and values."""
         if self._hopper is not None:
             with launching_on(call.q.device):
-                return self._hopper.add(Problem.of(*call[:8]))
+                return self._hopper.add(Problem.of(*call[:-1]))
         dq, dk, dv = attention_backward(*call[:5], *self._results, *call[5:])
         add_to_sum(self._dq, dq)
         return dk, dv

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.quantize import BLOCK, FP8, INT8, quantize, round_weights
+from longctx_kernels.attention.spans import queries_of_keys
 
 QUERY_TILE = 128
 KEY_TILE = 1024
@@ -17,17 +19,19 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     out = q.new_empty(tokens, heads, v.shape[2])
     lse = q.new_empty(heads, tokens, dtype=_exact_dtype(q))
     with torch.autocast(q.device.type, enabled=False):
+        rounded = _rounded(problem)
         for rows, key_tiles in _tiles(problem):
-            queries = _by_kv_head(q[rows], problem)
+            queries = _by_kv_head(rounded.q[rows], problem)
             top = queries.new_full((*queries.shape[:2], 1), torch.finfo(queries.dtype).min)
             total = torch.zeros_like(top)
             summed = queries.new_zeros(*queries.shape[:2], v.shape[2])
             for keys in key_tiles:
-                scores = _hide(_scores(queries, keys, problem), rows, keys, problem)
+                scores = _hide(_scores(queries, keys, rounded), rows, keys, problem)
                 new_top = torch.maximum(top, scores.amax(2, keepdim=True))
                 weights, decay, top = scores.sub_(new_top).exp_(), (top - new_top).exp_(), new_top
                 total = total * decay + weights.sum(2, keepdim=True)
-                summed.mul_(decay).baddbmm_(weights, _by_kv_head(v[keys], problem))
+                weights = round_weights(weights) if problem.fp8 else weights
+                summed.mul_(decay).baddbmm_(weights, _by_kv_head(rounded.v[keys], problem))
             out[rows] = _by_token(summed / total.masked_fill(total == 0, 1), heads)
             lse[:, rows] = (top + total.log()).view(heads, -1)
     return out, lse
@@ -36,29 +40,49 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = problem[:3]
+    q, k, v, lo, hi = problem[:5]
     heads, kv_heads = q.shape[1], k.shape[1]
     dq = q.new_empty(q.shape)
     dk, dv = (t.new_zeros(t.shape, dtype=_exact_dtype(t)) for t in (k, v))
     lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # a row with no key then gets weights of 0, not NaN
     with torch.autocast(q.device.type, enabled=False):
+        rounded, rounded_d_out = _rounded(problem), _in_8_bits(d_out, lo, hi, FP8) if problem.fp8 else d_out
         for rows, key_tiles in _tiles(problem):
-            queries, d_rows = _by_kv_head(q[rows], problem), _by_kv_head(d_out[rows], problem)
+            queries, rounded_queries, d_rows, rounded_d_rows = (
+                _by_kv_head(t[rows], problem) for t in (q, rounded.q, d_out, rounded_d_out)
+            )
             row_lse = lse[:, rows].reshape(kv_heads, -1, 1)
-            delta = (d_rows * _by_kv_head(out[rows], problem)).sum(2, keepdim=True)
+            delta = (rounded_d_rows * _by_kv_head(out[rows], problem)).sum(2, keepdim=True)
             if d_lse is not None:
                 delta -= d_lse[:, rows].reshape(kv_heads, -1, 1)
             d_queries = torch.zeros_like(queries)
             for keys in key_tiles:
-                scores = _scores(queries, keys, problem)
+                scores = _scores(rounded_queries, keys, rounded)
                 slope = problem.scale * (1 - (scores / problem.softcap) ** 2 if problem.softcap else 1)
                 weights = _hide(scores, rows, keys, problem).sub_(row_lse).exp_()
-                d_scores = (d_rows @ _by_kv_head(v[keys], problem).mT).sub_(delta).mul_(weights).mul_(slope)
+                d_weights = rounded_d_rows @ _by_kv_head(rounded.v[keys], problem).mT
+                d_scores = d_weights.sub_(delta).mul_(weights).mul_(slope)
                 d_queries.baddbmm_(d_scores, _by_kv_head(k[keys], problem))
                 dk[keys] += _by_token(d_scores.mT @ queries, kv_heads)
                 dv[keys] += _by_token(weights.mT @ d_rows, kv_heads)
             dq[rows] = _by_token(d_queries, heads)
     return dq, dk.to(k.dtype), dv.to(v.dtype)
+
+
+def _rounded(problem: Problem) -> Problem:
+    """With q, k and v as the scores, the output and the weights' gradient take them."""
+    if not problem.fp8:
+        return problem
+    q, k, v, lo, hi = problem[:5]
+    of_keys = queries_of_keys(lo, hi, len(k))
+    return problem._replace(
+        q=_in_8_bits(q, lo, hi, INT8), k=_in_8_bits(k, *of_keys, INT8), v=_in_8_bits(v, *of_keys, FP8)
+    )
+
+
+def _in_8_bits(x: Tensor, lo: Tensor, hi: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = quantize(x, lo, hi, dtype).dequantized().to(_exact_dtype(x))
+    return rounded if dtype == INT8 else rounded[:, :, : x.shape[2]]  # a rotation fills the padding too
 
 
 def _tiles(problem: Problem) -> Iterator[tuple[slice, list[slice]]]:
@@ -67,6 +91,7 @@ def _tiles(problem: Problem) -> Iterator[tuple[slice, list[slice]]]:
     for first in range(0, len(lo), QUERY_TILE):
         rows = slice(first, min(first + QUERY_TILE, len(lo)))
         start, stop = int(lo[first]), int(hi[rows.stop - 1])
+        start -= start % BLOCK if problem.fp8 else 0
         yield rows, [slice(key, min(key + KEY_TILE, stop)) for key in range(start, stop, KEY_TILE)]
 
 

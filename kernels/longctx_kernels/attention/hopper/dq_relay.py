@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from longctx_kernels.attention.hopper.channel import Channel, open_channel
 from longctx_kernels.attention.hopper.compat import tma_add
-from longctx_kernels.attention.hopper.tiles import TILE_LAYOUT, WARPGROUP_ROWS, accumulator
+from longctx_kernels.attention.hopper.tiles import WARPGROUP_ROWS, accumulator, tile_layout
 from longctx_kernels.attention.hopper.walk import KEYS, Walk, block_and_head
 
 HALF_ROWS = gl.constexpr(32)  # a half of 64 x 64, as rows of the [*, 128] sum
@@ -28,7 +28,7 @@ class Relay(NamedTuple):
 @gluon.jit
 def open_relay(dq_desc: tma.tensor_descriptor, DTYPE: gl.constexpr, QUERIES: gl.constexpr) -> Relay:
     return Relay(
-        open_channel(DTYPE, [2, QUERIES, KEYS], TILE_LAYOUT, 2, 2),
+        open_channel(DTYPE, [2, QUERIES, KEYS], tile_layout(16, KEYS), 2, 2),
         open_channel(gl.float32, [2, HALF_ROWS, 128], gl.constexpr(dq_desc.layout), 1, 1),
     )
 

@@ -10,6 +10,7 @@ import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from longctx_kernels.attention.hopper.channel import Channel, open_channel
 from longctx_kernels.attention.hopper.tiles import WARPGROUP_ROWS
@@ -68,16 +69,19 @@ def own_queries(job: Job, GROUP: gl.constexpr, WARPGROUP: gl.constexpr) -> tuple
 @gluon.jit
 def find_job(
     number: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, tokens: gl.tensor, together: gl.tensor,
-    GROUP: gl.constexpr, KEYS: gl.constexpr,
+    GROUP: gl.constexpr, k_desc: tma.tensor_descriptor,
 ) -> Job:  # fmt: skip
     """Jobs go through the heads `together` KV heads at a time. Under a causal mask the longest then come first."""
     ROWS: gl.constexpr = rows_in_job(GROUP)
+    KEYS: gl.constexpr = k_desc.block_type.shape[1]
     tiles, across = gl.cdiv(tokens, ROWS), together * (GROUP // heads_in_job(GROUP))
     section, tile = number // across // tiles, tiles - 1 - number // across % tiles
     first_row = tile * ROWS
     last_row = gl.minimum(first_row + ROWS, tokens) - 1
     # Blocks count from the first key that is seen, so that a document's start needs no mask.
     origin = gl.load(lo_ptr + first_row)
+    if k_desc.dtype.is_int8():  # but they must not straddle the scales' blocks
+        origin &= -KEYS
     steps = gl.maximum(gl.cdiv(gl.load(hi_ptr + last_row) - origin, KEYS), 1)
     # Every row sees a key before the whole blocks, and the first step is always masked.
     whole_from = gl.maximum(steps - gl.maximum(gl.load(hi_ptr + first_row) - origin - 1, 0) // KEYS, 1)

@@ -17,15 +17,18 @@ from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.hopper import dq_relay
 from longctx_kernels.attention.hopper.channel import Channel
 from longctx_kernels.attention.hopper.compat import tma_load
+from longctx_kernels.attention.hopper.factors import Factors, load_factor, room_for_originals
 from longctx_kernels.attention.hopper.jobs import kv_heads_together
+from longctx_kernels.attention.hopper.quantize import scales_of_head, scales_seen
 from longctx_kernels.attention.hopper.query_sums import QuerySums, block_queries
-from longctx_kernels.attention.hopper.scores import computed_by_now, hide, score_scales, squash
+from longctx_kernels.attention.hopper.scores import computed_by_now, hide, score_scales, squash, squash_scaled
 from longctx_kernels.attention.hopper.tiles import (
     LAUNCH_OPTIONS,
     WARPGROUP_ROWS,
     accumulator,
     accumulator_layout,
     describe,
+    finish_products,
     load_item,
     open_tile_channel,
     operand,
@@ -39,7 +42,9 @@ from longctx_kernels.attention.spans import queries_of_keys
 STAGES = gl.constexpr(2)
 
 
-def key_gradients(problem: Problem, d_out: Tensor, sums: QuerySums, dk: Tensor | None, dv: Tensor | None) -> None:
+def key_gradients(
+    problem: Problem, d_out: Tensor, factors: Factors, sums: QuerySums, dk: Tensor | None, dv: Tensor | None
+) -> None:
     """Write those of `dk` and `dv` that are given, and add to `sums.dq` if there is one."""
     q, k, v = problem[:3]
     (tokens, heads, dim), (keys, kv_heads, value_dim) = q.shape, v.shape
@@ -49,9 +54,15 @@ def key_gradients(problem: Problem, d_out: Tensor, sums: QuerySums, dk: Tensor |
         width = value_width = widest
     queries, key_tiles = block_queries(widest), triton.cdiv(keys, KEYS.value)
     together = kv_heads_together(key_tiles, kv_heads, q.device)
+    originals = (
+        describe(q, queries, width) if problem.fp8 and dk is not None else None,
+        describe(k, KEYS.value, width) if problem.fp8 and sums.dq is not None else None,
+        describe(d_out, queries, value_width) if problem.fp8 and dk is not None and dv is not None else None,
+    )
     _key_gradients[key_tiles * together, kv_heads // together](
-        describe(q, queries, width), describe(k, KEYS.value, width),
-        None if dk is None else describe(v, KEYS.value, value_width), describe(d_out, queries, value_width),
+        describe(factors.q, queries, width), describe(factors.k, KEYS.value, width),
+        None if dk is None else describe(factors.v, KEYS.value, value_width),
+        describe(d_out if dk is None else factors.d_out, queries, value_width), *originals, *factors.scales,
         _describe_sum(sums.lse, [queries]), _describe_sum(sums.minus_delta, [queries]),
         None if sums.dq is None else _describe_sum(sums.dq, [dq_relay.HALF_ROWS.value, 128]), dk, dv,
         *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
@@ -74,12 +85,17 @@ class Channels(NamedTuple):
     lse: gl.shared_memory_descriptor  # arrives with q
     minus_delta: gl.shared_memory_descriptor  # arrives with do
     relay: Any  # a Relay, or None without dQ
+    q_originals: Any  # buffers, or None; each arrives with its factor
+    k_originals: Any
+    do_originals: Any
 
 
 @gluon.jit(do_not_specialize=["query_blocks", "keys", "together"])
 def _key_gradients(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    do_desc: tma.tensor_descriptor, lse_desc: tma.tensor_descriptor, delta_desc: tma.tensor_descriptor,
+    do_desc: tma.tensor_descriptor, original_q_desc: tma.tensor_descriptor, original_k_desc: tma.tensor_descriptor,
+    original_do_desc: tma.tensor_descriptor, q_scales_ptr: gl.tensor, k_scales_ptr: gl.tensor, v_scales_ptr: gl.tensor,
+    do_scales_ptr: gl.tensor, lse_desc: tma.tensor_descriptor, delta_desc: tma.tensor_descriptor,
     dq_desc: tma.tensor_descriptor, dk_ptr: gl.tensor, dv_ptr: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor,
     position_ptr: gl.tensor, inner_scale: gl.tensor, scale: gl.float32, dk_scale: gl.float32, query_blocks: gl.int32,
     keys: gl.int32, together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
@@ -98,11 +114,25 @@ def _key_gradients(
         open_tile_channel(do_desc, DO_STAGES, 2),
         gl.allocate_shared_memory(gl.float32, [STAGES, QUERIES], lse_desc.layout),
         gl.allocate_shared_memory(gl.float32, [DO_STAGES, QUERIES], delta_desc.layout),
-        None if dq_desc is None else dq_relay.open_relay(dq_desc, q_desc.dtype, QUERIES),
+        None if dq_desc is None else dq_relay.open_relay(dq_desc, dk_ptr.dtype.element_ty, QUERIES),
+        None if original_q_desc is None else room_for_originals(original_q_desc, STAGES),
+        None if original_k_desc is None else room_for_originals(original_k_desc, 1),
+        None if original_do_desc is None else room_for_originals(original_do_desc, DO_STAGES),
     )
     fence_async_shared()
-    pointers, scales = (dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr), (inner_scale, scale, dk_scale)
-    sources, sizes = (q_desc, k_desc, v_desc, do_desc, lse_desc, delta_desc), (keys, gl.num_programs(1) * together)
+    pointers = (dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr)
+    scales, sizes = (inner_scale, scale, dk_scale), (query_blocks * QUERIES, keys, gl.num_programs(1) * together)
+    sources = (
+        q_desc,
+        k_desc,
+        v_desc,
+        do_desc,
+        original_q_desc,
+        original_k_desc,
+        original_do_desc,
+        lse_desc,
+        delta_desc,
+    )
     gl.warp_specialize(
         [
             (_differentiate, (pointers, sizes, scales, channels, walk, GROUP, DIM, VALUE_DIM, 0)),
@@ -126,19 +156,21 @@ def _load(
     sources: gl.tuple, position_ptr: gl.tensor, channels: Channels, walk: Walk, query_blocks: gl.tensor,
     GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    q_desc, k_desc, v_desc, do_desc, lse_desc, delta_desc = sources
+    q_desc, k_desc, v_desc, do_desc, original_q_desc, original_k_desc, original_do_desc, lse_desc, delta_desc = sources
     QUERIES: gl.constexpr = q_desc.block_type.shape[1]
-    load_item(channels.k, 0, k_desc, walk.kv_head, walk.first_key)
+    load_factor(channels.k, channels.k_originals, 0, k_desc, original_k_desc, walk.kv_head, walk.first_key)
     if v_desc is not None:
         load_item(channels.v, 0, v_desc, walk.kv_head, walk.first_key)
     for i in range(walk.steps):
         block, head = block_and_head(walk, i, GROUP)
-        padded_row = (head * query_blocks + block) * QUERIES
-        arrival = load_item(channels.q, i, q_desc, head, block * QUERIES, lse_desc.block_type.nbytes)
+        first, padded_row = block * QUERIES, (head * query_blocks + block) * QUERIES
+        arrival = load_factor(channels.q, channels.q_originals, i, q_desc, original_q_desc, head, first, 4 * QUERIES)
         tma_load(lse_desc, [padded_row], arrival, channels.lse.index(channels.q.slot(i)))
-        arrival = load_item(channels.do, i, do_desc, head, block * QUERIES, delta_desc.block_type.nbytes)
+        arrival = load_factor(
+            channels.do, channels.do_originals, i, do_desc, original_do_desc, head, first, 4 * QUERIES
+        )
         tma_load(delta_desc, [padded_row], arrival, channels.minus_delta.index(channels.do.slot(i)))
-        tell_position(position_ptr, walk, i, block)
+        tell_position(position_ptr, walk, i, GROUP)
 
 
 @gluon.jit
@@ -146,14 +178,20 @@ def _differentiate(
     pointers: gl.tuple, sizes: gl.tuple, scales: gl.tuple, channels: Channels, walk: Walk,
     GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr, WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr = pointers
-    keys, kv_heads = sizes
+    dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr = pointers
+    tokens, keys, kv_heads = sizes
     inner_scale, scale, dk_scale = scales
     first_key = walk.first_key + WARPGROUP * WARPGROUP_ROWS
     own_keys = first_key + gl.arange(
         0, WARPGROUP_ROWS, gl.SliceLayout(1, accumulator_layout(channels.q.tiles.shape[1]))
     )
-    given = (gl.load(q_lo_ptr + own_keys), gl.load(q_hi_ptr + own_keys), channels, walk, inner_scale, scale)
+    if k_scales_ptr is None:
+        rounding: gl.constexpr = None
+    else:
+        k_scales = gl.load(scales_of_head(k_scales_ptr, walk.kv_head, keys) + own_keys)
+        v_scales = gl.load(scales_of_head(v_scales_ptr, walk.kv_head, keys) + own_keys)
+        rounding = (k_scales, v_scales, q_scales_ptr, do_scales_ptr, tokens)
+    given = (gl.load(q_lo_ptr + own_keys), gl.load(q_hi_ptr + own_keys), channels, walk, inner_scale, scale, rounding)
     dk, dv = accumulator(channels.q.tiles.shape[2]), accumulator(channels.do.tiles.shape[2])
     if channels.relay is not None:
         channels.relay.ds.publish(0)
@@ -167,7 +205,8 @@ def _differentiate(
     dk, dv = _steps(walk.whole_to, walk.steps, dk, dv, given, GROUP, WARPGROUP, DV, True)
 
     if channels.relay is not None:
-        half = dq_relay.start_half(channels.relay, walk.steps, channels.k.tile(0), WARPGROUP)
+        k = channels.k.tile(0) if channels.k_originals is None else channels.k_originals.index(0)
+        half = dq_relay.start_half(channels.relay, walk.steps, k, WARPGROUP)
         dq_relay.hand_over(channels.relay, walk.steps, warpgroup_mma_wait(0, deps=[half]), WARPGROUP)
     if dk_ptr is not None:
         store_rows(dk_ptr, dk * dk_scale, first_key, keys, walk.kv_head, kv_heads, DIM)
@@ -181,28 +220,47 @@ def _steps(
     WARPGROUP: gl.constexpr, DV: gl.constexpr, MASKED: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """The exponentials overlap the product for dP, and dS the one for dV. Its store, and dQ's, overlap dK's."""
-    q_lo, q_hi, channels, walk, inner_scale, scale = given
+    q_lo, q_hi, channels, walk, inner_scale, scale, rounding = given
     DK: gl.constexpr = channels.v is not None
     QUERIES: gl.constexpr = channels.q.tiles.shape[1]
     COLUMNS: gl.constexpr = gl.SliceLayout(0, accumulator_layout(QUERIES))
     OWN: gl.constexpr = WARPGROUP * WARPGROUP_ROWS
+    if rounding is not None:
+        q_scales, do_scales = _query_scales(start, given, GROUP, MASKED)
     for i in range(start, stop):
         only = i >> 30  # always 0, but the compiler would otherwise hoist 24 descriptors and spill
+        # Tiles are addressed before the waits. After them it would delay the products, by 5% of the kernel.
         k, q, do = channels.k.tiles.index(only), channels.q.tile(i), channels.do.tile(i)
+        original_k = k if channels.k_originals is None else channels.k_originals.index(only)
+        original_q = q if channels.q_originals is None else channels.q_originals.index(channels.q.slot(i))
+        original_do = do if channels.do_originals is None else channels.do_originals.index(channels.do.slot(i))
         channels.q.wait(i)
         scores = start_products(k.slice(OWN, WARPGROUP_ROWS), q)
         channels.do.wait(i)
         if DK:
-            minus_delta = channels.minus_delta.index(channels.do.slot(i)).load(COLUMNS)[None, :]
+            if rounding is None:
+                minus_delta = channels.minus_delta.index(channels.do.slot(i)).load(COLUMNS)[None, :]
             v = channels.v.tiles.index(only).slice(OWN, WARPGROUP_ROWS)
-            dp = warpgroup_mma(v, do.permute((1, 0)), minus_delta.broadcast_to(WARPGROUP_ROWS, QUERIES), is_async=True)
-        squashed = squash(warpgroup_mma_wait(1 if DK else 0, deps=[scores]), inner_scale)
-        p = gl.exp2(squashed * scale - channels.lse.index(channels.q.slot(i)).load(COLUMNS)[None, :])
+            if rounding is None:
+                dp = warpgroup_mma(
+                    v, do.permute((1, 0)), minus_delta.broadcast_to(WARPGROUP_ROWS, QUERIES), is_async=True
+                )
+            else:
+                dp = start_products(v, do)
+        if rounding is None:
+            squashed, outer_scales = squash(finish_products(scores, 1 if DK else 0), inner_scale), scale
+        else:
+            both_scales, dp_scales = rounding[0] * q_scales, rounding[1] * do_scales
+            q_scales, do_scales = _query_scales(i + 1, given, GROUP, MASKED)  # a step early, to hide their latency
+            squashed, outer_scales = squash_scaled(
+                finish_products(scores, 1 if DK else 0), both_scales, inner_scale, scale
+            )
+        p = gl.exp2(squashed * outer_scales - channels.lse.index(channels.q.slot(i)).load(COLUMNS)[None, :])
         if MASKED:
             p = hide(p, q_lo, q_hi, (walk.last_block - i // GROUP) * QUERIES, 0.0)
         if DV:
-            p_operand = operand(p, q.dtype, dv.shape[1])
-            dv = warpgroup_mma(p_operand, do, dv, is_async=True)
+            p_operand = operand(p, original_do.dtype, dv.shape[1])
+            dv = warpgroup_mma(p_operand, original_do, dv, is_async=True)
 
         if DK:
             if inner_scale is not None:
@@ -210,13 +268,16 @@ def _steps(
             if not DV:
                 p = computed_by_now(p)
                 channels.k.wait(0)
-            ds = (p * warpgroup_mma_wait(1 if DV else 0, deps=[dp])).to(q.dtype)
+            dp = finish_products(dp, 1 if DV else 0)
+            if rounding is not None:
+                dp = dp * dp_scales[:, None] + channels.minus_delta.index(channels.do.slot(i)).load(COLUMNS)[None, :]
+            ds = (p * dp).to(original_q.dtype)
             if not DV:
                 channels.do.release(i)
             if channels.relay is not None:
-                half = dq_relay.start_half(channels.relay, i, k, WARPGROUP)
-            ds_operand = operand(ds, q.dtype, dk.shape[1])
-            dk = warpgroup_mma(ds_operand, q, dk, is_async=True)
+                half = dq_relay.start_half(channels.relay, i, original_k, WARPGROUP)
+            ds_operand = operand(ds, ds.dtype, dk.shape[1])
+            dk = warpgroup_mma(ds_operand, original_q, dk, is_async=True)
 
         if channels.relay is not None:
             dq_relay.store_ds(channels.relay, i, ds, WARPGROUP)
@@ -230,3 +291,16 @@ def _steps(
             dk, ds_operand = warpgroup_mma_wait(0, deps=[dk, ds_operand])
         channels.q.release(i)
     return dk, dv
+
+
+@gluon.jit
+def _query_scales(i: gl.tensor, given: gl.tuple, GROUP: gl.constexpr, MASKED: gl.constexpr) -> tuple:
+    """For each key, the scales of the Q and of the dO that it meets in step i."""
+    q_lo, q_hi, channels, walk, _, _, rounding = given
+    _, _, q_scales_ptr, do_scales_ptr, tokens = rounding
+    block, head = block_and_head(walk, i, GROUP)
+    first = block * channels.q.tiles.shape[1]
+    return (
+        scales_seen(scales_of_head(q_scales_ptr, head, tokens), first, q_lo, q_hi, MASKED),
+        scales_seen(scales_of_head(do_scales_ptr, head, tokens), first, q_lo, q_hi, MASKED),
+    )

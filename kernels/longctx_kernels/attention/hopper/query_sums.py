@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longctx_kernels.attention.hopper.quantize import scales_of_head
 from longctx_kernels.attention.tiling import backward_lse
 
 
@@ -24,7 +25,16 @@ def block_queries(width: int) -> int:
     return 128 if width == 64 else 64
 
 
-def prepare(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, width: int, sums_dq: bool) -> QuerySums:
+def prepare(
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_out_scales: Tensor | None,
+    d_lse: Tensor | None,
+    width: int,
+    sums_dq: bool,
+) -> QuerySums:
+    """`d_out` is the one that the weights' gradient is computed from, so that the two cancel."""
     tokens, heads, dim = out.shape
     queries = block_queries(width)
     blocks = triton.cdiv(tokens, queries)
@@ -32,8 +42,9 @@ def prepare(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, width
     dq = lse.new_empty(rows * width // 128, 128) if sums_dq else None
     sums = QuerySums(lse.new_empty(rows), lse.new_empty(rows), dq)
     _prepare[(blocks * heads,)](
-        out, d_out, *d_out.stride()[:2], lse, d_lse, *sums, tokens, heads, dim, queries, width, enable_fp_fusion=True
-    )
+        out, d_out, *d_out.stride()[:2], d_out_scales, lse, d_lse, *sums, tokens, heads, dim, queries, width,
+        enable_fp_fusion=True,
+    )  # fmt: skip
     return sums
 
 
@@ -48,9 +59,10 @@ def finish(dq_sum: Tensor, q: Tensor, scale: float, width: int) -> Tensor:
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
 def _prepare(
-    out_ptr: tl.tensor, do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64, lse_ptr: tl.tensor,
-    d_lse_ptr: tl.tensor, lse_sum_ptr: tl.tensor, minus_delta_ptr: tl.tensor, dq_sum_ptr: tl.tensor, tokens: tl.int32,
-    heads: tl.int32, DIM: tl.constexpr, QUERIES: tl.constexpr, WIDTH: tl.constexpr,
+    out_ptr: tl.tensor, do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64, do_scales_ptr: tl.tensor,
+    lse_ptr: tl.tensor, d_lse_ptr: tl.tensor, lse_sum_ptr: tl.tensor, minus_delta_ptr: tl.tensor,
+    dq_sum_ptr: tl.tensor, tokens: tl.int32, heads: tl.int32, DIM: tl.constexpr, QUERIES: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     block, head, dims = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.arange(0, WIDTH)[None, :]
     rows = (block * QUERIES + tl.arange(0, QUERIES)).to(tl.int64)
@@ -58,6 +70,8 @@ def _prepare(
     out = tl.load(out_ptr + (rows[:, None] * heads + head) * DIM + dims, inside, 0.0)
     do = tl.load(do_ptr + tl.multiple_of(rows * do_stride + head * do_head_stride, 8)[:, None] + dims, inside, 0.0)
     minus_delta = -tl.sum(out.to(tl.float32) * do.to(tl.float32), 1)
+    if do_scales_ptr is not None:
+        minus_delta *= tl.load(scales_of_head(do_scales_ptr, head, tokens) + rows, rows < tokens, 0.0)
     if d_lse_ptr is not None:
         minus_delta += tl.load(d_lse_ptr + head * tokens + rows, rows < tokens, 0.0)
     padded_rows = head * tl.cdiv(tokens, QUERIES) * QUERIES + rows

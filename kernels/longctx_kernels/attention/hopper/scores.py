@@ -24,6 +24,17 @@ def squash(products: gl.tensor, inner_scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def squash_scaled(products: gl.tensor, scales: gl.tensor, inner_scale: gl.tensor, outer_scale: gl.tensor) -> tuple:
+    """`squash` for products of INT8 whose rows have these `scales`, and the outer scale of each row."""
+    if inner_scale is None:
+        squashed, outer_scales = products.to(gl.float32), outer_scale * scales
+    else:
+        squashed = squash(products.to(gl.float32), (inner_scale * scales)[:, None])
+        outer_scales = gl.zeros_like(scales) + outer_scale
+    return squashed, outer_scales[:, None]
+
+
+@gluon.jit
 def hide(scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, first: gl.tensor, FILL: gl.constexpr) -> gl.tensor:
     """`scores`, whose columns start at `first`, with FILL outside their rows' spans.
 

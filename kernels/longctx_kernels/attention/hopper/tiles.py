@@ -5,25 +5,24 @@ dim is padded to a tile's width without a copy.
 """
 
 import torch
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.hopper.channel import Channel, open_channel
 from longctx_kernels.attention.hopper.compat import tma_load
+from longctx_kernels.attention.quantize import padded_width
 
 WARPGROUP_ROWS = gl.constexpr(64)  # the height of one tensor-core instruction
-TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 # 3 warpgroups x 168 registers fill the register file; `warp_specialize` then moves the loader's to the other two.
 LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": True}
-_DESCRIPTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
 
 
 def tile_width(tensor: Tensor) -> int:
-    return max(64, triton.next_power_of_2(tensor.shape[2]))
+    return padded_width(tensor.shape[2])
 
 
 def addressable(tensor: Tensor) -> Tensor:
@@ -35,17 +34,27 @@ def addressable(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
 
 
+def with_addressable_inputs(problem: Problem) -> Problem:
+    return problem._replace(q=addressable(problem.q), k=addressable(problem.k), v=addressable(problem.v))
+
+
 def describe(tensor: Tensor, rows: int, width: int) -> TensorDescriptor:
     """Describe an addressable tensor as tiles of `rows` tokens of one head."""
     shape, strides = ([sizes[1], sizes[0], sizes[2]] for sizes in (tensor.shape, tensor.stride()))
-    return TensorDescriptor(tensor, shape, strides, [1, rows, width], _DESCRIPTOR_LAYOUT)
+    return TensorDescriptor(tensor, shape, strides, [1, rows, width], tile_layout(8 * tensor.element_size(), width, 3))
+
+
+@gluon.constexpr_function
+def tile_layout(bits: int, width: int, rank: int = 2) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, width * bits // 8), element_bitwidth=bits, rank=rank)
 
 
 @gluon.jit
 def open_tile_channel(source: tma.tensor_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Channel:
     ROWS: gl.constexpr = source.block_type.shape[1]
     WIDTH: gl.constexpr = source.block_type.shape[2]
-    return open_channel(source.dtype, [STAGES, ROWS, WIDTH], TILE_LAYOUT, 1, CONSUMERS)
+    LAYOUT: gl.constexpr = tile_layout(source.dtype.primitive_bitwidth, WIDTH)
+    return open_channel(source.dtype, [STAGES, ROWS, WIDTH], LAYOUT, 1, CONSUMERS)
 
 
 @gluon.jit
@@ -74,9 +83,9 @@ def store_rows(
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """How one warpgroup holds a [64, columns] product in its registers."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def accumulator_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """How one warpgroup holds a [64, columns] product in its registers. The factors' `bits` change only its name."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
@@ -94,8 +103,18 @@ def accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def start_products(rows: gl.tensor, columns: gl.shared_memory_descriptor) -> gl.tensor:
-    """Start rows @ columns.T, for `warpgroup_mma_wait` to finish."""
-    return warpgroup_mma(rows, columns.permute((1, 0)), accumulator(columns.shape[0]), use_acc=False, is_async=True)
+    """Start rows @ columns.T, for `finish_products`."""
+    COUNT: gl.constexpr = columns.shape[0]
+    LAYOUT: gl.constexpr = accumulator_layout(COUNT, columns.dtype.primitive_bitwidth)
+    unused = gl.zeros([WARPGROUP_ROWS, COUNT], gl.int32 if columns.dtype.is_int8() else gl.float32, LAYOUT)
+    return warpgroup_mma(rows, columns.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def finish_products(pending: gl.tensor, LATER_ONES: gl.constexpr) -> gl.tensor:
+    """The result of `start_products`, while as many that were started after it go on."""
+    products = warpgroup_mma_wait(LATER_ONES, deps=[pending])
+    return gl.convert_layout(products, accumulator_layout(products.shape[1]), assert_trivial=True)
 
 
 @gluon.jit
@@ -105,14 +124,11 @@ def operand(tile: gl.tensor, DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def to_pairs(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`tile` in 16 bits, two columns to an int32. A loop that carries single 16-bit numbers repacks them every time."""
-    even, odd = gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
-    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(CONVERT, "=r,f,f", [even, odd], gl.int32, False, 1)
+def threads_sums(weights: gl.tensor) -> gl.tensor:
+    """[64, 4]: each of the four threads that share a row sums its own columns."""
+    return gl.sum(gl.sum(weights.reshape([WARPGROUP_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
 
 
 @gluon.jit
-def from_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    both = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
-    return both.reshape([pairs.shape[0], pairs.shape[1] * 2]).to(DTYPE, bitcast=True)
+def times_rows(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return tile * gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout))[:, None]

@@ -2,6 +2,7 @@
 
 A step reads Q and dO and adds to dQ, far more bytes than memory could deliver, so programs must find them in L2. Each
 therefore starts where the program of the previous key tile is just then, and they go on together.
+Under a sliding window all walks are equally long and begin at once, so they agree on a start without being told.
 """
 
 from typing import NamedTuple
@@ -36,24 +37,32 @@ def plan_walk(
 ) -> Walk:  # fmt: skip
     """`position_ptr` is this tile's entry among those of `tell_position`. With None, the order is always the same."""
     start, whole_start, whole_stop, stop = blocks_seen(q_lo_ptr, q_hi_ptr, first_key, first_key + KEYS - 1, QUERIES)
-    skipped = 0
+    position = 0
     if position_ptr is not None:
-        position = gl.load(position_ptr - 1, first_key > 0, 0, volatile=True)
-        skipped = gl.where(whole_start < position, gl.maximum(whole_stop - position, 0), 0) * GROUP
+        # It may change between two warps' reads, and all must agree on it.
+        each_warp = gl.zeros([128], gl.int32, gl.BlockedLayout([1], [32], [4], [0]))
+        position = gl.max(gl.load(position_ptr - 1 + each_warp, first_key > 0, 0, volatile=True), 0)
+    sliding = gl.load(q_hi_ptr + first_key) < gl.load(q_hi_ptr + first_key + KEYS - 1)
     whole_from, whole_to = (stop - whole_stop) * GROUP, (stop - whole_start) * GROUP
+    skipped = (whole_stop * GROUP - position) % gl.maximum(whole_to - whole_from, 1)
+    skipped = gl.where(sliding | (whole_start * GROUP < position), skipped, 0)
     return Walk(first_key, kv_head, stop - 1, skipped, whole_from, whole_to, (stop - start) * GROUP)
 
 
 @gluon.jit
-def tell_position(position_ptr: gl.tensor, walk: Walk, i: gl.tensor, block: gl.tensor) -> None:
-    """A position is the block's end, or 0 for a program that is not running."""
+def tell_position(position_ptr: gl.tensor, walk: Walk, i: gl.tensor, GROUP: gl.constexpr) -> None:
+    """Where this walk will be once one that starts now is through its masked steps, or 0 if it is not running.
+
+    A position counts the steps that are left down to query 0. It is never above the next tile's whole blocks.
+    """
     if position_ptr is not None:
-        gl.store(position_ptr, gl.where(i + 1 < walk.steps, block + 1, 0))
+        done = walk.whole_from + (i + walk.skipped) % gl.maximum(walk.whole_to - walk.whole_from, 1)
+        gl.store(position_ptr, gl.where(i + 1 < walk.steps, (walk.last_block + 1) * GROUP - done, 0))
 
 
 @gluon.jit
 def block_and_head(walk: Walk, i: gl.tensor, GROUP: gl.constexpr) -> tuple:
-    if walk.whole_from <= i and i < walk.whole_to:
-        i += walk.skipped
-        i = gl.where(i < walk.whole_to, i, i - walk.whole_to + walk.whole_from)
+    later = i + walk.skipped
+    later = gl.where(later < walk.whole_to, later, later - walk.whole_to + walk.whole_from)
+    i = gl.where((walk.whole_from <= i) & (walk.whole_to > i), later, i)
     return walk.last_block - i // GROUP, walk.kv_head * GROUP + i % GROUP

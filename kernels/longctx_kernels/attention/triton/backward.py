@@ -1,6 +1,5 @@
 """Backward in two kernels, one that owns queries and one that owns keys, so that no sum needs atomics."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,7 +8,17 @@ from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.spans import queries_of_keys
 from longctx_kernels.attention.tiling import backward_lse, blocks_seen, query_tile
 from longctx_kernels.attention.triton.settings import BACKWARD, launch_settings
-from longctx_kernels.attention.triton.tiles import load_tile, product, scores_and_slope, store_tile, strided, visible
+from longctx_kernels.attention.triton.tiles import (
+    in_base_2,
+    load_tile,
+    product,
+    scores_and_slope,
+    store_tile,
+    strided,
+    visible,
+)
+
+PADDING = tl.constexpr(128)  # of a head's rows between the kernels, so that the second loads them in aligned pieces
 
 
 def backward(
@@ -18,12 +27,12 @@ def backward(
     q, k, v, lo, hi, scale = problem[:6]
     tokens, (keys, kv_heads, _) = len(q), k.shape
     dq, dk, dv = (t.new_empty(t.shape) for t in (q, k, v))
-    delta = torch.empty_like(lse)
+    row_stats = lse.new_zeros(2, len(lse), triton.cdiv(tokens, PADDING.value) * PADDING.value)
+    shared = (*strided(q), *strided(k), *strided(v), *strided(d_out), *row_stats, scale, tokens, keys)
     settings = launch_settings(BACKWARD, problem)
     query_tiles, key_tiles = (triton.cdiv(count, settings["OWNED"]) for count in (tokens, keys))
     q_lo, q_hi = queries_of_keys(lo, hi, key_tiles * settings["OWNED"])
-    shared = (*strided(q), *strided(k), *strided(v), *strided(d_out), lse, delta, scale, tokens, keys)
-    _query_gradient[query_tiles * settings["GROUP"], kv_heads](*shared, lo, hi, out, d_lse, dq, **settings)
+    _query_gradient[query_tiles * settings["GROUP"], kv_heads](*shared, lo, hi, out, lse, d_lse, dq, **settings)
     _key_value_gradients[key_tiles, kv_heads](*shared, q_lo, q_hi, dk, dv, **settings)
     return dq, dk, dv
 
@@ -34,12 +43,12 @@ def _query_gradient(
     k_ptr: tl.tensor, k_stride: tl.int64, k_head_stride: tl.int64,
     v_ptr: tl.tensor, v_stride: tl.int64, v_head_stride: tl.int64,
     do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64,
-    lse_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
-    lo_ptr: tl.tensor, hi_ptr: tl.tensor, out_ptr: tl.tensor, d_lse_ptr: tl.tensor, dq_ptr: tl.tensor,
-    GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    lse_2_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
+    lo_ptr: tl.tensor, hi_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor, d_lse_ptr: tl.tensor,
+    dq_ptr: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, OWNED: tl.constexpr, WALKED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also writes delta, each row's sum of out * d_out, for the other kernel."""
+    """For the other kernel, also writes each row's LSE in base 2, and delta, its sum of out * d_out."""
     first, head, kv_head = query_tile(OWNED, GROUP)
     heads = tl.num_programs(1) * GROUP
     rows = first + tl.arange(0, OWNED)
@@ -57,7 +66,9 @@ def _query_gradient(
     delta = tl.sum(out.to(tl.float32) * do.to(tl.float32), 1)
     if d_lse_ptr is not None:
         delta -= tl.load(d_lse_ptr + row_stats, rows < tokens, 0.0)
-    tl.store(delta_ptr + row_stats, delta, rows < tokens)
+    padded_rows = head * tl.cdiv(tokens, PADDING) * PADDING + rows
+    tl.store(lse_2_ptr + padded_rows, lse)
+    tl.store(delta_ptr + padded_rows, delta)
 
     dq = tl.zeros([OWNED, BLOCK_DIM], tl.float32)
     for part in tl.static_range(3):  # the middle part needs no mask
@@ -68,7 +79,7 @@ def _query_gradient(
             scores, slope = scores_and_slope(q, k, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(lo, hi, key, WALKED), scores, -float("inf"))
-            weights = tl.exp2(scores - lse[:, None])
+            weights = tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[:, None])
             dq = product(weights * (product(do, tl.trans(v)) - delta[:, None]) * slope, k, dq)
     store_tile(dq_ptr, dq * scale, first, tokens, head, heads, DIM)
 
@@ -79,7 +90,7 @@ def _key_value_gradients(
     k_ptr: tl.tensor, k_stride: tl.int64, k_head_stride: tl.int64,
     v_ptr: tl.tensor, v_stride: tl.int64, v_head_stride: tl.int64,
     do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64,
-    lse_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
+    lse_2_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
     q_lo_ptr: tl.tensor, q_hi_ptr: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, OWNED: tl.constexpr, WALKED: tl.constexpr,
@@ -99,13 +110,12 @@ def _key_value_gradients(
             q_head, do_head = q_ptr + head * q_head_stride, do_ptr + head * do_head_stride
             q = load_tile(q_head, q_stride, row, tokens, WALKED, DIM, BLOCK_DIM, part != 1)
             do = load_tile(do_head, do_stride, row, tokens, WALKED, VALUE_DIM, BLOCK_VALUE_DIM, part != 1)
-            rows = row + tl.arange(0, WALKED)
-            lse = backward_lse(tl.load(lse_ptr + head * tokens + rows, rows < tokens, 0.0))
-            delta = tl.load(delta_ptr + head * tokens + rows, rows < tokens, 0.0)
+            padded_rows = head * tl.cdiv(tokens, PADDING) * PADDING + row + tl.arange(0, WALKED)
+            lse, delta = tl.load(lse_2_ptr + padded_rows), tl.load(delta_ptr + padded_rows)
             scores, slope = scores_and_slope(k, q, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(q_lo, q_hi, row, WALKED), scores, -float("inf"))
-            weights = tl.exp2(scores - lse[None, :])
+            weights = tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[None, :])
             dv = product(weights, do, dv)
             dk = product(weights * (product(v, tl.trans(do)) - delta[None, :]) * slope, q, dk)
     store_tile(dk_ptr, dk * scale, first, keys, kv_head, tl.num_programs(1), DIM)

@@ -8,7 +8,15 @@ from torch import Tensor
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.tiling import LN_2, LOWEST, blocks_seen, query_tile
 from longctx_kernels.attention.triton.settings import FORWARD, launch_settings
-from longctx_kernels.attention.triton.tiles import load_tile, product, scores_and_slope, store_tile, strided, visible
+from longctx_kernels.attention.triton.tiles import (
+    in_base_2,
+    load_tile,
+    product,
+    scores_and_slope,
+    store_tile,
+    strided,
+    visible,
+)
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -51,8 +59,8 @@ def _forward(
             scores = scores_and_slope(q, k, scale, SOFTCAP)[0]
             if part != 1:
                 scores = tl.where(visible(lo, hi, key, WALKED), scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            new_top = tl.maximum(top, in_base_2(tl.max(scores, 1), scale, SOFTCAP))
+            weights, decay = tl.exp2(in_base_2(scores, scale, SOFTCAP) - new_top[:, None]), tl.exp2(top - new_top)
             total = total * decay + tl.sum(weights, 1)
             out = product(weights, v, out * decay[:, None])
             top = new_top

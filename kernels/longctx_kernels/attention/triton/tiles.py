@@ -48,16 +48,19 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def scores_and_slope(a: tl.tensor, b: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple:
-    """The scores of a's rows against b's in base 2, and the softcap's derivative at them."""
+    """The scores of a's rows against b's, short of `in_base_2`, and the softcap's derivative at them."""
     scores = product(a, tl.trans(b))
     slope = 1.0
-    if SOFTCAP is None:
-        scores *= scale * LOG2_E
-    else:
-        squashed = tanh(scores * (scale / SOFTCAP))
-        slope = 1.0 - squashed * squashed
-        scores = squashed * (SOFTCAP * LOG2_E)
+    if SOFTCAP is not None:
+        scores = tanh(scores * (scale / SOFTCAP))
+        slope = 1.0 - scores * scores
     return scores, slope
+
+
+@triton.jit
+def in_base_2(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Left until the subtraction before the exponential, with which it makes one instruction."""
+    return scores * ((scale if SOFTCAP is None else SOFTCAP) * LOG2_E)
 
 
 @triton.jit

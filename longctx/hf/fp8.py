@@ -1,0 +1,104 @@
+"""`fp8_linear`: the decoder's linear layers multiply through torchao. They keep their class, weights and names."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longctx.config import UserError
+from longctx.hf.overrides import Forward, override, replacement_of
+from longctx_kernels.runtime import say_once
+
+_paused = ContextVar("longctx_fp8_paused", default=False)
+
+
+def fp8_candidates(layers: list[nn.Module]) -> list[nn.Linear]:
+    """Adapters are too thin to gain, and a rounded router would choose other experts."""
+    if importlib.util.find_spec("torchao") is None:
+        raise UserError("fp8_linear needs torchao: pip install torchao")
+    named = [(f".{path}.", module) for layer in layers for path, module in layer.named_modules()]
+    linears = [
+        module
+        for path, module in named
+        if isinstance(module, nn.Linear) and not any(word in path for word in (".lora_", "router", ".gate."))
+    ]
+    if any("_hf_hook" in vars(module) for module in linears):
+        raise NotImplementedError("fp8_linear cannot run a model that device_map spreads over several devices")
+    fitting = [m for m in linears if type(m) is nn.Linear and m.in_features % 16 == 0 and m.out_features % 16 == 0]
+    if not fitting:
+        raise NotImplementedError("fp8_linear needs unquantised nn.Linear layers whose sizes are multiples of 16")
+    if len(fitting) < len(linears) or any(path.endswith(".experts.") for path, _ in named):
+        say_once("fp8_linear leaves out fused experts, quantised layers, and sizes that are no multiple of 16")
+    return fitting
+
+
+def use_fp8(linear: nn.Linear) -> None:
+    override(linear, _forward)
+
+
+def uses_fp8(module: nn.Module) -> bool:
+    return replacement_of(module) is _forward
+
+
+def why_no_fp8_linear(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9):
+        return "it needs an NVIDIA GPU of compute capability 8.9 or later"
+    return None if dtype == torch.bfloat16 else f"it takes bfloat16, not {str(dtype).removeprefix('torch.')}"
+
+
+@contextlib.contextmanager
+def fp8_paused(paused: bool) -> Iterator[None]:
+    token = _paused.set(paused)
+    try:
+        yield
+    finally:
+        _paused.reset(token)
+
+
+def _forward(linear: Any, stock: Forward, x: Tensor) -> Tensor:
+    if _paused.get() or x.numel() == 0:
+        return stock(x)
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    if obstacle := why_no_fp8_linear(x.device, dtype):
+        raise NotImplementedError(f"fp8_linear cannot run here: {obstacle}")
+    rows = x.reshape(-1, x.shape[-1]).to(dtype)
+    with torch.autocast(device, enabled=False):
+        out = _product(emulated=device == "cpu")(rows, linear.weight, linear.bias)
+    return out if x.ndim == 2 else out.view(*x.shape[:-1], -1)
+
+
+@functools.cache
+def _product(emulated: bool) -> Forward:
+    """Each token has its own scale, and the weights' gradient stays in 16 bits, so documents do not interact."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=emulated)
+    layer = convert_to_float8_training(nn.Linear(16, 16, bias=False, device="meta"), config=config)
+
+    def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = torch.func.functional_call(layer, {"weight": weight.to(rows.dtype)}, rows)
+        # LoRA adds to the result in place, which torchao's view forbids. The compiler removes the copy.
+        return out.clone() if bias is None else out + bias.to(rows.dtype)
+
+    if emulated:
+        say_once("on a CPU, fp8_linear is emulated: it rounds as on a GPU, and is no faster")
+        return product
+
+    # Compiling fuses the casts, and drops the gradient of a frozen weight, which torchao would compute.
+    compiled = torch.compile(product, fullgraph=True, dynamic=False)
+
+    @torch._dynamo.config.patch(recompile_limit=256)  # one graph for each shape of weight
+    def for_any_length(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        torch._dynamo.maybe_mark_dynamic(rows, 0)
+        return compiled(rows, weight, bias)
+
+    return for_any_length
