@@ -22,7 +22,7 @@ def why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
         return "Triton's interpreter gets bfloat16 wrong" if dtype == torch.bfloat16 else None
     if device.type != "cuda":
         return f"the tensors are on {device.type}, not on a CUDA or ROCm GPU"
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if capability(device) < (8, 0):
         return "Triton needs a GPU of compute capability 8.0 or later"
     return None
 
@@ -30,6 +30,11 @@ def why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, wherever its arguments live."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
 
 
 @functools.cache

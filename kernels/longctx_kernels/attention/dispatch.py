@@ -52,7 +52,7 @@ def _usual_backend(q: Tensor) -> str:
 
 
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+    return device.type == "cuda" and torch.version.hip is None and runtime.capability(device) == (9, 0)
 
 
 def _obstacle(backend: str, problem: Problem) -> str | None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.hopper import dq_relay
@@ -28,6 +27,7 @@ from longctx_kernels.attention.hopper.tiles import (
     accumulator,
     accumulator_layout,
     describe,
+    describe_sums,
     finish_products,
     load_item,
     open_tile_channel,
@@ -63,18 +63,13 @@ def key_gradients(
         describe(factors.q, queries, width), describe(factors.k, KEYS.value, width),
         None if dk is None else describe(factors.v, KEYS.value, value_width),
         describe(d_out if dk is None else factors.d_out, queries, value_width), *originals, *factors.scales,
-        _describe_sum(sums.lse, [queries]), _describe_sum(sums.minus_delta, [queries]),
-        None if sums.dq is None else _describe_sum(sums.dq, [dq_relay.HALF_ROWS.value, 128]), dk, dv,
+        describe_sums(sums.lse, [queries]), describe_sums(sums.minus_delta, [queries]),
+        None if sums.dq is None else describe_sums(sums.dq, [dq_relay.HALF_ROWS.value, 128]), dk, dv,
         *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
         None if problem.deterministic else problem.lo.new_zeros(kv_heads, key_tiles),
         *score_scales(problem), problem.scale, triton.cdiv(tokens, queries), keys, together, heads // kv_heads, dim,
         value_dim, **LAUNCH_OPTIONS,
     )  # fmt: skip
-
-
-def _describe_sum(tensor: Tensor, tile: list[int]) -> TensorDescriptor:
-    unswizzled = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=len(tile))
-    return TensorDescriptor.from_tensor(tensor, tile, unswizzled)
 
 
 class Channels(NamedTuple):

@@ -4,6 +4,8 @@ The copy engine (TMA) computes 64-bit addresses and reads zeros past a tensor's 
 dim is padded to a tile's width without a copy.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -40,8 +42,24 @@ def with_addressable_inputs(problem: Problem) -> Problem:
 
 def describe(tensor: Tensor, rows: int, width: int) -> TensorDescriptor:
     """Describe an addressable tensor as tiles of `rows` tokens of one head."""
-    shape, strides = ([sizes[1], sizes[0], sizes[2]] for sizes in (tensor.shape, tensor.stride()))
-    return TensorDescriptor(tensor, shape, strides, [1, rows, width], tile_layout(8 * tensor.element_size(), width, 3))
+    (tokens, heads, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
+    layout = _described_layout(8 * tensor.element_size(), width)
+    return TensorDescriptor(tensor, [heads, tokens, dim], [head_stride, token_stride, 1], [1, rows, width], layout)
+
+
+def describe_sums(tensor: Tensor, tile: list[int]) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor, tile, _unswizzled_layout(len(tile)))
+
+
+# Building a layout takes long enough to show in a short call.
+@functools.cache
+def _described_layout(bits: int, width: int) -> gl.NVMMASharedLayout:
+    return tile_layout(bits, width, 3)
+
+
+@functools.cache
+def _unswizzled_layout(rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=rank)
 
 
 @gluon.constexpr_function
