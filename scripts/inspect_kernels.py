@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.dispatch import load_backend
+from longctx_kernels.decoding import triton as decoding
+from longctx_kernels.decoding.contract import Cache, Decoding, Rotary
 
 
 class AbsentGpu:
@@ -72,9 +74,30 @@ def describe(kernel: Any) -> dict[str, Any]:
     }
 
 
+def attend(args: argparse.Namespace, tokens: int) -> None:
+    q, k = (torch.zeros(tokens, heads, args.dim, dtype=getattr(torch, args.dtype)) for heads in (8, 2))
+    bounds = torch.zeros(tokens, dtype=torch.int32)
+    problem = Problem(q, k, k, bounds, bounds, 1.0, args.softcap, args.deterministic, args.fp8)
+    if args.dropout_and_alibi:
+        problem = problem._replace(dropout=0.1, seed=bounds, slopes=torch.zeros(8, tokens), diagonal=bounds)
+    backend = load_backend(args.backend)
+    backend.backward(problem, *backend.forward(problem), q, None)
+
+
+def decode(args: argparse.Namespace, tokens: int) -> None:
+    """One query on a plain cache, then a chunk on pages with every option."""
+    q, k = (torch.zeros(2, *shape, args.dim, dtype=getattr(torch, args.dtype)) for shape in ((9, 8), (16, 2)))
+    index, angles = torch.zeros(2, tokens, dtype=torch.int32), torch.zeros(tokens, 8, dtype=q.dtype)
+    rows = k.repeat(1, tokens, 1, 1)
+    plain, paged = Cache(rows, rows, None, None, None, tokens), Cache(k, k, None, index, index, tokens)
+    decoding.decode(Decoding(q[:, :1], plain, tokens, 0, 1.0, splits=2))
+    decoding.append(paged, k, k, q, Rotary(angles, angles, interleaved=True, queries_advance=True))
+    decoding.decode(Decoding(q, paged, tokens, 0, 1.0, args.softcap, index, index.bool(), index.float(), splits=1))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=["hopper", "triton"], default="hopper")
+    parser.add_argument("--backend", choices=["hopper", "triton", "decoding"], default="hopper")
     parser.add_argument("--arch", type=int, default=90, help="compute capability, as in sm_90")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--dim", type=int, default=128)
@@ -82,15 +105,12 @@ def main() -> None:
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("--fp8", action="store_true")
     parser.add_argument("--tokens", type=int, nargs="+", default=[256], help="a kernel that they share prints once")
+    parser.add_argument("--dropout-and-alibi", action="store_true", help="on the triton backend")
     args = parser.parse_args()
 
     kernels = compile_instead_of_launching(args.arch)
-    backend = load_backend(args.backend)
     for tokens in args.tokens:
-        q, k = (torch.zeros(tokens, heads, args.dim, dtype=getattr(torch, args.dtype)) for heads in (8, 2))
-        bounds = torch.zeros(tokens, dtype=torch.int32)
-        problem = Problem(q, k, k, bounds, bounds, 1.0, args.softcap, args.deterministic, args.fp8)
-        backend.backward(problem, *backend.forward(problem), q, None)
+        (decode if args.backend == "decoding" else attend)(args, tokens)
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))
 

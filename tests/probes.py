@@ -34,6 +34,19 @@ class largest_tensor(TorchDispatchMode):
         return result
 
 
+class largest_allocation(TorchDispatchMode):
+    """Leaves out views, and what is written in place."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        given = {t.untyped_storage().data_ptr() for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        made = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        self.elements = max([self.elements, *(t.numel() for t in made if t.untyped_storage().data_ptr() not in given)])
+        return result
+
+
 @contextlib.contextmanager
 def no_host_sync():
     torch.cuda.set_sync_debug_mode("error")

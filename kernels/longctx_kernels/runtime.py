@@ -58,6 +58,10 @@ def fuses(tensor: torch.Tensor) -> bool:
     return reason is None
 
 
+def wants_gradient(*tensors: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def require(condition: torch.Tensor, message: str) -> None:
     """Raise ValueError unless `condition`. On a GPU the device asserts it, so the host does not wait."""
     if torch.compiler.is_compiling() or condition.device.type in ("cuda", "meta"):

@@ -1,12 +1,12 @@
 """Needle retrieval: a number is hidden in a long text, and the model must repeat it at the end.
 
-One forward pass scores a sample. If each token of the answer is the model's first choice after the ones before it,
-greedy decoding would have written exactly that answer.
+A model that can generate writes its answer. Otherwise one forward pass scores a sample: if each token of the answer is
+the model's first choice after the ones before it, greedy decoding would have written exactly that answer.
 """
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from longctx.config import Recipe, UserError
 from longctx.data.documents import Document
 from longctx.data.steps import FILLER, Step, micro_batch
 from longctx.data.tokenising import Tokeniser
-from longctx.eval.scorer import Scorer
+from longctx.eval.scorer import Scorer, Writer
 from longctx_kernels.layers.cross_entropy import IGNORE
 from longctx_kernels.runtime import say_once
 
@@ -24,6 +24,7 @@ _NAMES = (
     "indigo", "juniper", "kestrel", "lagoon", "meadow", "nectar", "orchid", "pebble",
 )  # fmt: skip
 _QUESTION = "\nThe secret number of the {} is"
+_LONGEST_ANSWER = 16  # tokens, for a space and seven digits
 
 
 class Cell(NamedTuple):
@@ -34,6 +35,7 @@ class Cell(NamedTuple):
 
 class Needles:
     def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
+        self._decode = tokenizer.decode
         self._tokeniser, self._seed, self._samples = Tokeniser(tokenizer), recipe.seed, recipe.needle_samples
         lengths = recipe.needle_lengths or [max(recipe.max_length // part, 1) for part in (8, 4, 2, 1)]
         self.cells = []
@@ -45,9 +47,37 @@ class Needles:
             else:
                 say_once("needle retrieval leaves out the lengths that are too short for its needles")
 
-    def accuracies(self, scorer: Scorer) -> list[dict[str, Any]]:
-        group, groups = scorer.data_place
+    def accuracies(self, scorer: Scorer, writer: Writer | None = None) -> list[dict[str, Any]]:
         samples = list(itertools.product(self.cells, range(self._samples)))
+        answers = None if writer is None else self._answers(samples, scorer, writer)
+        found = self._scored(samples, scorer) if answers is None else (answers[:, 0] == answers[:, 1]).all(1)
+        accuracies = found.view(-1, self._samples).double().mean(1).tolist()
+        cells: list[dict[str, Any]] = [
+            cell._asdict() | {"samples": self._samples, "accuracy": accuracy}
+            for cell, accuracy in zip(self.cells, accuracies, strict=True)
+        ]
+        for number, pair in enumerate(() if answers is None else answers):
+            expected, written = (self._decode(tokens[tokens > 0] - 1) for tokens in pair)
+            cells[number // self._samples].setdefault("answers", []).append({"expected": expected, "written": written})
+        return cells
+
+    def _answers(self, samples: list[tuple[Cell, int]], scorer: Scorer, writer: Writer) -> torch.Tensor | None:
+        """[samples, 2, tokens]: what was expected and what was written, plus one and padded with zeros."""
+        group, groups = scorer.data_place
+        answers, fits = torch.zeros(len(samples), 2, _LONGEST_ANSWER, dtype=torch.int64), True
+        for first in range(0, len(samples), groups):
+            if (number := first + group) < len(samples):
+                document = self.document(*samples[number])
+                prompt, expected = torch.tensor(document.input_ids).long().tensor_split([-document.targets])
+                if fits := (written := writer(prompt, len(expected))) is not None:
+                    answers[number, :, : len(expected)] = torch.stack([expected, cast(torch.Tensor, written)]) + 1
+            if scorer.total(torch.tensor(int(not fits))):
+                say_once("a KV cache does not fit, so needles are scored without generating; the accuracy is the same")
+                return None
+        return scorer.total(answers)
+
+    def _scored(self, samples: list[tuple[Cell, int]], scorer: Scorer) -> torch.Tensor:
+        group, groups = scorer.data_place
         misses = torch.zeros(len(samples), dtype=torch.int64)
         for first in range(0, len(samples), groups):
             documents = [self.document(*sample) for sample in samples[first : first + groups]]
@@ -56,11 +86,7 @@ class Needles:
             targets = sum(document.targets for document in documents)
             step = Step(0, [micro_batch(own or [FILLER], packing=True)], lengths[:0], lengths, targets, 0)
             misses[first + group : first + group + len(own)] = int(scorer.score(step).missed.sum())
-        found = (scorer.total(misses) == 0).view(-1, self._samples).double().mean(1).tolist()
-        return [
-            cell._asdict() | {"samples": self._samples, "accuracy": accuracy}
-            for cell, accuracy in zip(self.cells, found, strict=True)
-        ]
+        return scorer.total(misses) == 0
 
     def document(self, cell: Cell, sample: int) -> Document:
         """Exactly `cell.length` tokens, of which the answer's are the targets."""

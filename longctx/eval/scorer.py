@@ -1,10 +1,14 @@
 """What an evaluation needs of the model and of the processes that hold it."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from longctx.data.steps import Step
+
+# The greedy continuation of a prompt by so many tokens, or None if its KV cache does not fit.
+Writer = Callable[[Tensor, int], Tensor | None]
 
 
 class Scores(NamedTuple):

@@ -11,7 +11,7 @@ from longctx.data.mix import Mix
 from longctx.data.sources import Files, Hub
 from longctx.eval.loss import held_out_loss
 from longctx.eval.needles import Needles
-from longctx.eval.scorer import Scorer
+from longctx.eval.scorer import Scorer, Writer
 
 FORMAT_VERSION = 1
 
@@ -29,10 +29,10 @@ class Suite:
             raise UserError("eval_dataset is not set; give it in the recipe or as --eval_dataset")
         self.mix = Mix.read(held_out, encoder, recipe) if "loss" in tasks else None
 
-    def run(self, scorer: Scorer) -> dict[str, Any]:
+    def run(self, scorer: Scorer, writer: Writer | None = None) -> dict[str, Any]:
         """All ranks must call it."""
         results = {} if self.mix is None else held_out_loss(scorer, self.mix, self._recipe)
-        return results | ({"needles": self._needles.accuracies(scorer)} if self._needles else {})
+        return results | ({"needles": self._needles.accuracies(scorer, writer)} if self._needles else {})
 
 
 def headline(results: dict[str, Any]) -> dict[str, float]:

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longctx.hf.cached import CachedLayout
 from longctx.hf.checkpointing import run_once
-from longctx.hf.documents import text_positions
+from longctx.hf.documents import Documents, text_positions
 from longctx.hf.layout import Layout
 from longctx.hf.masks import ARBITRARY_MASK, NOT_CAUSAL, CausalMask, MaskTensor
 from longctx.hf.rotary import length_dependent_from, rope_parameter_sets
 from longctx.hf.sharding import Shard
 from longctx.hf.support import refuse_packing, token_mixers_in_config
 from longctx_kernels.attention.api import AttentionCall, add_sinks
-from longctx_kernels.runtime import require
+from longctx_kernels.runtime import require, wants_gradient
 
 NAME = "longctx"
 
@@ -58,7 +59,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim] and no weights."""
-    _refuse_unknown(dropout, others)
+    _refuse_unknown(others)
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise NotImplementedError(NOT_CAUSAL)
     if isinstance(attention_mask, MaskTensor):
@@ -74,8 +75,8 @@ def attend(
         longctx_pass.attention_calls += 1
         if shard := longctx_pass.shard:
             q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))
-            out = shard.sequence.attend((q, k, v), shard.spans(mask.window), scaling, softcap, s_aux, run_once, fp8)
-            return out.unsqueeze(0), None
+            spans = shard.spans(mask.window)
+            return shard.sequence.attend((q, k, v), spans, scaling, softcap, s_aux, run_once, fp8, dropout)[None], None
         position_ids = longctx_pass.position_ids
     if position_ids is None:
         raise NotImplementedError(
@@ -83,24 +84,26 @@ def attend(
             "longctx.patch(model) supplies them to any model that hands its keyword arguments on"
         )
 
+    decodes = key.shape[2] > query.shape[2] and not (dropout or fp8 or wants_gradient(query, key, value))
     # The entry keeps the tensors alive, so that their ids stay theirs.
-    use = (id(position_ids), id(cu_seq_lens_q), key.shape[2], query.device)
+    use = (id(position_ids), id(cu_seq_lens_q), key.shape[2], query.device, decodes)
     if use not in mask.layouts:
-        layout = Layout.of(mask, query, key, position_ids, cu_seq_lens_q)
+        layout = (CachedLayout.of if decodes else Layout.of)(mask, query, key, position_ids, cu_seq_lens_q)
         _check_cu_seq_lens(cu_seq_lens_q, cu_seq_lens_k)
-        _check_independence(module, layout, position_ids, longctx_pass)
+        _check_independence(module, layout.documents, position_ids, longctx_pass)
         mask.layouts[use] = layout, position_ids, cu_seq_lens_q
     layout = mask.layouts[use][0]
 
+    if isinstance(layout, CachedLayout):
+        out, _ = add_sinks(*layout.attend(query, key, value, scaling, softcap), s_aux)
+        return out.unflatten(0, layout.starts.shape), None
     q, k, v = layout.flatten(query, key, value)
-    call = AttentionCall.checked(q, k, v, layout.spans, scaling, softcap, fp8=fp8)
+    call = AttentionCall.checked(q, k, v, layout.spans, scaling, softcap, fp8=fp8, dropout=dropout)
     out, _ = add_sinks(*run_once(call), s_aux)
     return layout.unflatten(out), None
 
 
-def _refuse_unknown(dropout: float, others: dict[str, Any]) -> None:
-    if dropout:
-        raise NotImplementedError(f"longctx has no attention dropout, and this model asks for {dropout}; set it to 0")
+def _refuse_unknown(others: dict[str, Any]) -> None:
     for name, value in others.items():
         if name not in _NOT_FOR_ATTENTION and value is not None and value is not False:
             raise NotImplementedError(f"longctx does not implement the attention argument {name}")
@@ -115,21 +118,23 @@ def _check_cu_seq_lens(of_queries: Tensor | None, of_keys: Tensor | None) -> Non
     require((of_queries == of_keys).all(), message)
 
 
-def _check_independence(module: nn.Module, layout: Layout, position_ids: Tensor, patched: ForwardPass | None) -> None:
+def _check_independence(
+    module: nn.Module, documents: Documents, position_ids: Tensor, patched: ForwardPass | None
+) -> None:
     """Refuse a batch in which a document's neighbours would affect it outside attention."""
     if (config := getattr(module, "config", None)) is None:
         return
-    refuse_packing(token_mixers_in_config(config), layout.documents)
+    refuse_packing(token_mixers_in_config(config), documents)
     if not patched and not rope_parameter_sets(config):
-        columns = torch.arange(layout.documents.real.shape[1], device=position_ids.device)
-        if (layout.documents.begins & (text_positions(position_ids) == columns))[:, 1:].any():
+        columns = torch.arange(documents.real.shape[1], device=position_ids.device)
+        if (documents.begins & (text_positions(position_ids) == columns))[:, 1:].any():
             raise NotImplementedError(
                 "this model has absolute positions, and a document does not start at position 0; "
                 "pass position_ids, or use longctx.patch(model), which supplies them"
             )
     if (patched and patched.rope_per_document) or (limit := length_dependent_from(config)) is None:
         return
-    if layout.documents.is_packed() and text_positions(position_ids).max() >= limit:
+    if documents.is_packed() and text_positions(position_ids).max() >= limit:
         raise NotImplementedError(
             f"this model's RoPE (longrope or dynamic) changes beyond {limit} tokens, so a long document would "
             "change those packed beside it; use longctx.patch(model), which chooses for each document"

@@ -14,6 +14,7 @@ from longctx.hf.attention import NAME, ForwardPass
 from longctx.hf.checkpointing import Checkpointer
 from longctx.hf.documents import Documents
 from longctx.hf.fp8 import fp8_paused
+from longctx.hf.growing_cache import growing_in_place
 from longctx.hf.lora import fuse_lora
 from longctx.hf.masks import padding_of, real_tokens
 from longctx.hf.memory import layers_to_offload
@@ -89,6 +90,7 @@ class DecoderForward:
         this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard, fp8)
         with (
             fp8_paused(cache is not None),
+            growing_in_place(cache),
             self._checkpointing(decoder, checkpointed, documents.real),
             self._rope(documents, this_pass),
             self._layers_without_attention(this_pass) as without_attention,

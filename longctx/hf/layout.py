@@ -24,23 +24,15 @@ class Layout(NamedTuple):
     @staticmethod
     def of(mask: CausalMask, query: Tensor, key: Tensor, position_ids: Tensor, cu_seq_lens: Tensor | None) -> Layout:
         """`query` and `key` are [batch, heads, tokens, dim]. A padding mask costs one wait for the device."""
-        (batch, _, queries, _), keys, device = query.shape, key.shape[2], query.device
-        first_query = mask.first_query.to(device) if isinstance(mask.first_query, Tensor) else mask.first_query
-        slots = torch.arange(queries, device=device) + first_query
-        real_keys = _real_keys(mask, batch, keys, device)
+        (batch, _, keys, _), slots, real_keys = key.shape, query_slots(mask, query), real_keys_of(mask, key)
         documents = Documents.find(real_keys[:, slots], position_ids, cu_seq_lens)
         gather = mask.padding is not None and has_gaps(real_keys)
 
         counted = real_keys if gather else torch.ones_like(real_keys)
         number = counted.flatten().cumsum(0).view(batch, keys) - counted.long()
         own = number[:, slots]
-        # A row's first query may go on with a cached document, which began as many tokens back as its position.
         row_start = number.gather(1, real_keys.byte().argmax(1, keepdim=True))
-        continued = torch.maximum(row_start, own - text_positions(position_ids).to(device).clamp(min=0))
-        start = torch.where(documents.begins.cumsum(1) == 1, continued, own)
-        lo = start.where(documents.begins, 0).cummax(1).values
-        if mask.window is not None:
-            lo = torch.maximum(lo, own + 1 - mask.window)
+        lo = first_seen(documents, own, row_start, position_ids, mask)
         lo, hi = lo.where(documents.real, own).flatten(), (own + documents.real).flatten()
         if not gather:
             return Layout(documents, Spans(lo, hi, batch * keys), None, None)
@@ -61,7 +53,22 @@ class Layout(NamedTuple):
         return out.unflatten(0, real.shape)
 
 
-def _real_keys(mask: CausalMask, batch: int, keys: int, device: torch.device) -> Tensor:
+def first_seen(documents: Documents, own: Tensor, row_start: Tensor, position_ids: Tensor, mask: CausalMask) -> Tensor:
+    """The first key that each query sees, in the numbering that gives it `own` and its row's first `row_start`."""
+    # A row's first query may go on with a cached document, which began as many tokens back as its position.
+    continued = torch.maximum(row_start, own - text_positions(position_ids).to(own.device).clamp(min=0))
+    start = torch.where(documents.begins.cumsum(1) == 1, continued, own)
+    lo = start.where(documents.begins, 0).cummax(1).values
+    return lo if mask.window is None else torch.maximum(lo, own + 1 - mask.window)
+
+
+def query_slots(mask: CausalMask, query: Tensor) -> Tensor:
+    first = mask.first_query.to(query.device) if isinstance(mask.first_query, Tensor) else mask.first_query
+    return torch.arange(query.shape[2], device=query.device) + first
+
+
+def real_keys_of(mask: CausalMask, key: Tensor) -> Tensor:
+    (batch, _, keys, _), device = key.shape, key.device
     if mask.padding is None:
         return torch.ones(batch, keys, dtype=torch.bool, device=device)
     real = mask.padding[:, mask.first_key : mask.first_key + keys].to(device)

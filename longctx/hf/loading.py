@@ -54,8 +54,6 @@ def rehearse(recipe: Recipe, config: Any) -> Any:
         raise UserError(f"this model has {mixers}, so its rows cannot be shared; set sequence_parallel_size 1")
     if mixers and recipe.packing:
         raise UserError(f"this model has {mixers}, which would carry one document into the next; set packing false")
-    if dropout := getattr(config.get_text_config(), "attention_dropout", 0):
-        raise UserError(f"longctx has no attention dropout; set attention_dropout ({dropout}) to 0 in config.json")
     return model
 
 
@@ -150,6 +148,8 @@ def attention_backend(recipe: Recipe, config: Any) -> str:
 
 def _check_fp8(recipe: Recipe, config: Any) -> None:
     if recipe.fp8_attention:
+        if dropout := getattr(config.get_text_config(), "attention_dropout", 0):
+            raise UserError(f"fp8_attention has no dropout; set attention_dropout ({dropout}) to 0 in config.json")
         with blaming("fp8_attention is set"):
             attention_backend(recipe, config)
     if recipe.fp8_linear and (obstacle := why_no_fp8_linear(_kind_of_device(), _dtype(recipe))):

@@ -1,6 +1,7 @@
 """A small copy of a model's config, with the same attention."""
 
 import copy
+import re
 from typing import Any
 
 _AT_MOST = {
@@ -10,13 +11,16 @@ _AT_MOST = {
 
 
 def shrunken(config: Any) -> Any:
-    """Heads, head dim and RoPE stay, and there is a layer of each type. A router's loss is left out."""
+    """Heads, head dim and RoPE stay, and there is a layer of each type. Dropout and a router's loss are left out."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     own_sizes = _take_sizes_by_layer_type(text)
     for name, limit in _AT_MOST.items():
         if isinstance(value := getattr(text, name, None), int):
             setattr(text, name, min(value, limit))
+    for name, value in list(vars(text).items()):
+        if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter_noise", name):
+            setattr(text, name, 0.0)
     if getattr(text, "head_dim", None):  # otherwise the head dim follows from the hidden size
         text.hidden_size = min(text.hidden_size, 8 * text.num_attention_heads)
     kinds = list(dict.fromkeys(getattr(text, "layer_types", None) or ()))

@@ -37,7 +37,7 @@ class RingCall(NamedTuple):
             transfer = PassOn(visiting, self.ring, tag=0) if step + 1 < self.ring.size else None
             spans = self.spans[(self.ring.rank - step) % self.ring.size]
             k, v = visiting.split(dims, 2)
-            yield None if spans is None else self.own._replace(k=k, v=v, lo=spans.lo, hi=spans.hi)
+            yield None if spans is None else self.own._replace(k=k, v=v, lo=spans.lo, hi=spans.hi).as_part(step)
             if transfer is not None:
                 visiting = transfer.wait()
 

@@ -47,9 +47,10 @@ class SpreadSequence:
         sinks: Tensor | None = None,
         run: Callable[[Call], tuple[Tensor, Tensor]] = lambda call: call.run(),
         fp8: bool = False,
+        dropout: float = 0.0,
     ) -> Tensor:
         """This rank's part of the whole sequence's attention, from its parts of q, k and v."""
-        _, _, ring, ulysses = self.groups
+        _, sequence, ring, ulysses = self.groups
         if qkv[1].shape[1] % ulysses.size:
             raise ValueError(f"{qkv[1].shape[1]} KV heads do not divide among {ulysses.size} Ulysses ranks")
         q, k, v = (split_heads(x, ulysses) for x in qkv)
@@ -57,7 +58,8 @@ class SpreadSequence:
         if own_spans is None:  # this rank holds only padding
             nothing = torch.zeros(len(q), dtype=torch.int32, device=q.device)
             own_spans = Spans(nothing, nothing, len(k))
-        own = AttentionCall.checked(q, k, v, own_spans, scale, softcap, fp8=fp8)
+        own = AttentionCall.checked(q, k, v, own_spans, scale, softcap, fp8=fp8, dropout=dropout)
+        own = own.as_part(sequence.rank * ring.size)  # ranks may have been seeded alike
         out, lse = run(own if ring.size == 1 else RingCall(own, spans, ring))
         out, _ = add_sinks(out, lse, None if sinks is None else sinks.chunk(ulysses.size)[ulysses.rank])
         return split_tokens(out, ulysses)

@@ -1,12 +1,14 @@
 """`longctx eval`: a recipe's evaluations of its trained model, without an optimizer."""
 
 import dataclasses
+import functools
 from collections.abc import Container
 
 from longctx.config import Recipe, UserError
 from longctx.data import report
 from longctx.data.sources import find_sources
 from longctx.eval.suite import Suite, headline, write_results
+from longctx.hf.generation import greedy
 from longctx.hf.loading import load_config, rehearse
 from longctx.train.engines import Ddp, Fsdp
 from longctx.train.inputs import load_encoder
@@ -42,7 +44,8 @@ def evaluate(recipe: Recipe, flags: Container[str]) -> None:
         if suite.mix:
             world.accelerator.print(report.summary(suite.mix, recipe.max_length))
         engine = (Fsdp if recipe.engine in ("fsdp", "zero3") else Ddp)(recipe, config, world, trains=False)
-        results = suite.run(engine)
+        whole = isinstance(engine, Ddp) and recipe.sequence_parallel_size == 1
+        results = suite.run(engine, functools.partial(greedy, engine.model) if whole else None)
         if world.is_main:
             rope = getattr(config.get_text_config(), "rope_parameters", None)
             about = {"model": recipe.model_name_or_path, "max_length": recipe.max_length, "rope_parameters": rope}

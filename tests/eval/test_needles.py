@@ -4,8 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GenerationMixin
 
 from longctx.cli import main
 from longctx.config import Recipe
@@ -45,17 +44,25 @@ def with_planted_answers(keys):
         return Document(ids, labels)
 
     with mock.patch.object(Needles, "document", planted):
-        run_commands([("eval", keys | {"sequence_parallel_size": 2 if dist.is_initialized() else 1}, None)])
+        run_commands([("eval", keys, None)])
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
-def test_a_needle_is_found_only_if_every_token_is_the_first_choice(tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "way"), [(1, "generated"), (2, "generated"), (1, "no memory"), (4, "sharded")])
+def test_a_needle_is_found_only_if_every_token_is_the_first_choice(tmp_path, monkeypatch, ranks, way):
+    if way == "no memory":
+        monkeypatch.setattr(GenerationMixin, "generate", mock.Mock(side_effect=torch.OutOfMemoryError))
     keys = {"model_name_or_path": save_model(tmp_path / "m"), "output_dir": tmp_path, "max_length": 151}
     keys |= {"needle_lengths": 151, "needle_depths": "0,0.5,1", "needle_keys": 1, "needle_samples": 3}
+    keys["sequence_parallel_size"] = 2 if way == "sharded" else 1
+    GenerationConfig(do_sample=True, repetition_penalty=9.0, eos_token_id=list(range(50))).save_pretrained(
+        tmp_path / "m"
+    )
     on_ranks(ranks, with_planted_answers, keys) if ranks > 1 else with_planted_answers(keys)
     cells = json.loads((tmp_path / "eval/base/results.json").read_text())["needles"]
     assert [(cell["depth"], cell["accuracy"]) for cell in cells] == [(0, 1), (0.5, 1), (1, 2 / 3)]
     assert (tmp_path / "eval/base/needles.png").exists()
+    agree = [answer["expected"] == answer["written"] for answer in cells[2].get("answers", [])]
+    assert agree == ([True, True, False] if way == "generated" else [])
 
 
 @pytest.mark.hub

@@ -9,7 +9,7 @@ from longctx.hf.shrink import shrunken
 from tests.hf.families import ALL_FAMILIES, tiny_family
 from tests.hf.models import packed, padded, random_documents
 from tests.hf.models_page import NOT_TESTED, listed_rows, row_of
-from tests.hf.walk import in_one_process, outcomes_of
+from tests.hf.walk import EXACT, TOLERANCE, in_one_process, outcomes_of
 
 PARTS = 10
 
@@ -72,11 +72,24 @@ def test_a_temperature_that_follows_the_place_in_the_row():
         model(**packed(random_documents(9, 9)))
 
 
-@pytest.mark.parametrize("family", ["gemma4_unified_text", "lfm2"])
-def test_generate_gives_the_stock_tokens(family):
-    batch = padded(random_documents(9, 3), "left") | {"max_new_tokens": 4, "do_sample": False}
-    want = tiny_family(family).eval().generate(**batch)
-    assert torch.equal(longctx.patch(tiny_family(family)).eval().generate(**batch), want)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=() if family in ("gemma4_unified_text", "lfm2") else pytest.mark.slow)
+        for family, row in listed_rows().items()
+        if row[0] == EXACT and family in ALL_FAMILIES
+    ],
+)
+def test_generate_gives_the_stock_logits(family):
+    # Its convolution reads what attention gives at padding, which means nothing in either model.
+    batch = padded(random_documents(9, 9 if family == "recurrent_gemma" else 3), "left")
+    batch |= {"max_new_tokens": 4, "do_sample": False} | {"return_dict_in_generate": True, "output_logits": True}
+    try:
+        want = tiny_family(family).eval().generate(**batch).logits
+    except Exception as error:
+        pytest.skip(f"the unpatched model does not generate: {error}")
+    got = longctx.patch(tiny_family(family)).eval().generate(**batch).logits
+    torch.testing.assert_close(got, want, atol=TOLERANCE, rtol=TOLERANCE)
 
 
 def test_a_shrunken_config_keeps_each_type_of_layers_own_sizes():

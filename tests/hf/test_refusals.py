@@ -71,8 +71,8 @@ def test_a_mask_function(build, kind):
         masking_utils.create_causal_mask(build().config, torch.zeros(1, 8, 32), None, None, **{kind: every_other})
 
 
-def test_attention_dropout(build, tokens):
-    model = build(attention_dropout=0.1)
+def test_attention_dropout_in_fp8(tokens):
+    model = longctx.patch(tiny_model(attention_dropout=0.1), fp8_attention=True)
     with pytest.raises(NotImplementedError, match="dropout"):
         model.train()(tokens)
     assert model.eval()(tokens).logits.isfinite().all()

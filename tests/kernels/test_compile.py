@@ -45,10 +45,10 @@ def test_hopper_compiles_once_for_all_lengths(flags, backward):
     [
         "--arch 90 --dim 128",
         "--arch 90 --dim 256 --softcap 30",
-        "--arch 80 --dim 64 --dtype float16",
+        "--arch 80 --dim 64 --dtype float16 --dropout-and-alibi",
         "--arch 80 --dim 128",
         "--arch 80 --dim 256",
-        "--arch 80 --dim 256 --dtype float32",
+        pytest.param("--arch 80 --dim 256 --dtype float32", marks=pytest.mark.slow),
     ],
 )
 def test_triton_compiles_once_for_all_lengths(flags):
@@ -56,3 +56,9 @@ def test_triton_compiles_once_for_all_lengths(flags):
     assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_query_gradient", "_key_value_gradients"]
     limit = 227 if "90" in flags else 99  # consumer cards have 99 KiB
     assert all(kernel["shared_bytes"] <= limit * 1024 for kernel in kernels)
+
+
+def test_decoding_compiles_once_for_all_lengths():
+    kernels = compiled("--backend", "decoding", "--arch", "80", "--softcap", "30")
+    assert [kernel["kernel"] for kernel in kernels] == ["_decode", "_merge", "_append", "_decode"]
+    assert all(kernel["shared_bytes"] <= 99 * 1024 for kernel in kernels)

@@ -37,6 +37,28 @@ def assert_spread_attention(groups, spans, heads, kv_heads, dims=(8, 8), dtype=t
     assert not fp8 or (sequence.whole(out) - want[0]).norm() > 0.008 * want[0].norm()
 
 
+def assert_dropout(groups):
+    """No one-process mask matches, so the gradient is held to finite differences, and the mask to its statistics."""
+    sequence, spans = SpreadSequence(96, groups, "cpu"), Spans.full([96])
+
+    def attend(qkv):
+        torch.manual_seed(0)
+        return sequence.whole(sequence.attend(qkv, sequence.local_spans(spans), dropout=0.5))
+
+    qkv, direction = torch.randn(2, 3, 96, 2, 4).double().movedim(2, 0).unbind(1)
+    qkv, direction = (sequence.own_part(t).movedim(1, 0) for t in (qkv, direction))
+    slope = (torch.autograd.grad(attend(qkv.requires_grad_()).square().sum(), qkv)[0] * direction).sum()
+    dist.all_reduce(slope)
+    after, before = (attend(qkv + step * direction).square().sum().item() for step in (1e-6, -1e-6))
+    assert slope.item() / groups.sequence.size == pytest.approx((after - before) / 2e-6, rel=1e-5)
+
+    one_hot = sequence.own_part(torch.eye(96)[:, None].expand(-1, 2, -1))
+    signs = attend((0 * one_hot, 0 * one_hot, one_hot)).transpose(0, 1).flatten(0, 1) * 96 - 1
+    assert signs.mean().abs() < 0.04
+    for lines in (signs, signs.T):
+        assert (lines @ lines.T / lines.shape[1]).triu(1).abs().max() < 0.5
+
+
 def every_shape(size):
     layout.BLOCK = 4  # so that short sequences are dealt in several rounds
     draw = random.Random(size)
@@ -49,6 +71,7 @@ def every_shape(size):
         assert_spread_attention(groups, Spans.full(lengths), heads, kv_heads, dims=(12, 8))
         assert_spread_attention(groups, Spans.causal(lengths), heads, kv_heads, sinks=True, softcap=2.0, scale=0.7)
         assert_spread_attention(groups, Spans.causal(lengths), heads, kv_heads, dims=(32, 32), fp8=True)
+    assert_dropout(Groups.create(size, 2))
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from longctx_kernels.attention import ops
 from longctx_kernels.attention.dispatch import BACKENDS
+from longctx_kernels.attention.dropout import draw_seed
 from longctx_kernels.attention.spans import MAX_TOKENS, Spans
 
 
@@ -75,6 +76,10 @@ class AttentionCall(NamedTuple):
     softcap: float | None
     deterministic: bool
     fp8: bool
+    dropout: float
+    seed: Tensor | None
+    slopes: Tensor | None
+    diagonal: Tensor | None
     backend: str | None
 
     @staticmethod
@@ -88,20 +93,27 @@ class AttentionCall(NamedTuple):
         deterministic: bool = False,
         fp8: bool = False,
         backend: str | None = None,
+        dropout: float = 0.0,
     ) -> AttentionCall:
-        _check_tensors(q, k, v)
+        check_tensors(q, k, v)
         if not isinstance(spans, Spans):
             raise ValueError(f"spans must be a Spans, such as Spans.causal([tokens]), not a {type(spans).__name__}")
         spans = spans._sized(q.shape[0], k.shape[0])
         if spans.lo.device != q.device:
             raise ValueError(f"the spans are on {spans.lo.device}, but q is on {q.device}")
-        for name, value in (("scale", scale), ("softcap", softcap)):
-            if value is not None and not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive and finite, or None, not {value}")
         if backend is not None and backend not in BACKENDS:
             raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-        scale = q.shape[2] ** -0.5 if scale is None else scale
-        return AttentionCall(q, k, v, spans.lo, spans.hi, scale, softcap, deterministic, fp8, backend)
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+        if dropout and fp8:
+            raise NotImplementedError("FP8 attention has no dropout; turn one of them off")
+        options = checked_scale(q, scale, softcap), softcap, deterministic, fp8, dropout
+        seed = draw_seed(q.device) if dropout else None
+        return AttentionCall(q, k, v, spans.lo, spans.hi, *options, seed, None, None, backend)
+
+    def as_part(self, number: int) -> AttentionCall:
+        """One of several calls that share a seed, with a dropout mask of its own."""
+        return self if self.seed is None else self._replace(seed=self.seed + number)
 
     def run(self) -> tuple[Tensor, Tensor]:
         return ops.attention_forward(*self)
@@ -122,18 +134,30 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, T
     return (out * share.T[:, :, None]).to(out.dtype), torch.logaddexp(seen, sinks)
 
 
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+def checked_scale(q: Tensor, scale: float | None, softcap: float | None) -> float:
+    for name, value in (("scale", scale), ("softcap", softcap)):
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, or None, not {value}")
+    return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
     if q.ndim != 3 or k.ndim != 3 or v.ndim != 3:
-        problem = "q, k and v must each be [tokens, heads, dim]"
-    elif k.shape[:2] != v.shape[:2]:
+        raise ValueError(f"q, k and v must each be [tokens, heads, dim]; got {_described(q, k, v)}")
+    check_heads(q, k, v)
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """For tensors of [..., heads, dim]."""
+    if k.shape[:-1] != v.shape[:-1]:
         problem = "k and v must have the same number of keys and heads"
-    elif q.shape[2] != k.shape[2]:
+    elif q.shape[-1] != k.shape[-1]:
         problem = "q and k must have the same head dim"
-    elif 0 in (q.shape[1], k.shape[1], q.shape[2], v.shape[2]):
+    elif 0 in (*q.shape[-2:], *v.shape[-2:]):
         problem = "there must be at least one head and one dim"
-    elif q.shape[1] % k.shape[1]:
+    elif q.shape[-2] % k.shape[-2]:
         problem = "the number of KV heads must divide the number of query heads"
-    elif (q.shape[0] + 128) * q.shape[1] > MAX_TOKENS:
+    elif (math.prod(q.shape[:-2]) + 128) * q.shape[-2] > MAX_TOKENS:
         problem = "tokens x heads must be below 2^31"
     elif not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
         problem = "q, k and v must share one dtype: bfloat16, float16, float32 or float64"
@@ -141,8 +165,11 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         problem = "q, k and v must be on one device"
     else:
         return
-    found = ", ".join(f"{name} {list(t.shape)} {t.dtype} on {t.device}" for name, t in (("q", q), ("k", k), ("v", v)))
-    raise ValueError(f"{problem}; got {found}")
+    raise ValueError(f"{problem}; got {_described(q, k, v)}")
+
+
+def _described(*qkv: Tensor) -> str:
+    return ", ".join(f"{name} {list(t.shape)} {t.dtype} on {t.device}" for name, t in zip("qkv", qkv, strict=True))
 
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -20,6 +20,10 @@ class Problem(NamedTuple):
     softcap: float | None
     deterministic: bool
     fp8: bool
+    dropout: float = 0.0
+    seed: Tensor | None = None  # with dropout: two int32, which settle its mask
+    slopes: Tensor | None = None  # ALiBi: [heads, tokens] in float32, and a score loses slope * |diagonal - key|
+    diagonal: Tensor | None = None  # with slopes: [tokens], int32
 
     @staticmethod
     def of(*fields: Any) -> Problem:

@@ -69,6 +69,8 @@ def _obstacle(backend: str, problem: Problem) -> str | None:
         return "it needs an H100 or H200"
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16, not float32"
+    if problem.dropout or problem.slopes is not None:
+        return "it has no dropout and no ALiBi"
     if dim % 8 or value_dim % 8:
         return f"it takes head dims that are multiples of 8, not {dim if dim % 8 else value_dim}"
     return None

@@ -21,9 +21,13 @@ def attention_forward(
     softcap: float | None,
     deterministic: bool,
     fp8: bool,
+    dropout: float,
+    seed: Tensor | None,
+    slopes: Tensor | None,
+    diagonal: Tensor | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8)
+    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8, dropout, seed, slopes, diagonal)
     backend = choose_backend(problem, backend)
     if len(q) == 0 or len(k) == 0:
         out, lse = _empty_results(q, k, v)
@@ -47,9 +51,13 @@ def attention_backward(
     softcap: float | None,
     deterministic: bool,
     fp8: bool,
+    dropout: float,
+    seed: Tensor | None,
+    slopes: Tensor | None,
+    diagonal: Tensor | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8)
+    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8, dropout, seed, slopes, diagonal)
     backend = choose_backend(problem, backend)
     if len(q) == 0 or len(k) == 0:
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
@@ -71,15 +79,16 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, 
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.options = inputs[5:]
+    *ctx.options, seed, slopes, diagonal, ctx.backend = inputs[5:]
+    ctx.save_for_backward(*inputs[:5], *output, seed, slopes, diagonal)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, lo, hi, out, lse = ctx.saved_tensors
+    q, k, v, lo, hi, out, lse, *optional = ctx.saved_tensors
+    options = *ctx.options, *optional, ctx.backend
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    return *attention_backward(q, k, v, lo, hi, out, lse, d_out, d_lse, *ctx.options), *[None] * (2 + len(ctx.options))
+    return *attention_backward(q, k, v, lo, hi, out, lse, d_out, d_lse, *options), *[None] * (2 + len(options))
 
 
 attention_forward.register_autograd(_gradients, setup_context=_save_for_backward)

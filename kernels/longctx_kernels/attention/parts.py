@@ -6,6 +6,7 @@ from torch import Tensor
 from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.dispatch import choose_backend
+from longctx_kernels.attention.merge import merge_into
 from longctx_kernels.attention.ops import attention_backward
 from longctx_kernels.runtime import fuses, launching_on
 
@@ -21,17 +22,7 @@ class ForwardParts:
         self._dtype = q.dtype
 
     def add(self, call: AttentionCall) -> None:
-        out, lse = call.run()
-        # A row that this part does not reach gets no share, also while it has seen nothing at all.
-        share = torch.sigmoid(lse - self._lse.clamp(min=torch.finfo(lse.dtype).min))
-        self._lse = torch.logaddexp(self._lse, lse)
-        if fuses(out):
-            from longctx_kernels.attention.triton.blend import blend
-
-            with launching_on(out.device):
-                blend(self._out, out, share)
-        else:
-            self._out.lerp_(out.to(self._out.dtype), share.T[:, :, None])
+        self._lse = merge_into(self._out, self._lse, *call.run())
 
     def result(self) -> tuple[Tensor, Tensor]:
         return self._out.to(self._dtype), self._lse
@@ -73,7 +64,7 @@ class BackwardParts:
 def add_to_sum(total: Tensor, part: Tensor) -> None:
     """total += part, where `total` is contiguous, of any shape, and at least as precise."""
     if fuses(part):
-        from longctx_kernels.attention.triton.blend import accumulate
+        from longctx_kernels.attention.triton.merge import accumulate
 
         with launching_on(part.device):
             accumulate(total, part.contiguous())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ class Spans:
         Queries past the last sequence see nothing. `attention` supplies the number of queries and keys, so
         it never waits for the device; reading `lo`, `hi` or `keys` yourself does.
         """
-        return _SequenceSpans(cu_q, cu_k, causal, window)
+        return SequenceSpans(cu_q, cu_k, *_reach(causal, window))
 
     def _resolved(self) -> Spans:
         return self
@@ -77,20 +78,37 @@ class Spans:
         return self
 
 
-class _SequenceSpans(Spans):
-    """Spans whose sizes are known only to the device, until `attention` sees the tensors."""
+class Places(NamedTuple):
+    """For each query: its sequence, that sequence's keys `first:end`, and the key that it lines up with."""
 
-    def __init__(self, cu_q: Tensor, cu_k: Tensor, causal: bool, window: int | None) -> None:
+    sequence: Tensor
+    first: Tensor
+    end: Tensor
+    diagonal: Tensor
+
+
+class SequenceSpans(Spans):
+    """Each query sees from `before` keys before its diagonal to `after` after it, within its sequence.
+
+    Their sizes are known only to the device, until `attention` sees the tensors.
+    """
+
+    def __init__(self, cu_q: Tensor, cu_k: Tensor, before: int, after: int) -> None:
         _check_index_pair("cu_q and cu_k", cu_q, cu_k)
         if len(cu_q) == 0:
             raise ValueError("cu_q and cu_k are empty; cumulative lengths start with 0")
-        if window is not None and operator.index(window) < 1:
-            raise ValueError(f"window counts the query itself, so it is at least 1, not {window}")
         from_zero = (cu_q[0] == 0) & (cu_k[0] == 0)
         require(from_zero & _never_decreases(cu_q) & _never_decreases(cu_k), _BAD_CU_SEQLENS)
         self._cu_q, self._cu_k = (t.to(torch.int64, copy=True).contiguous() for t in (cu_q, cu_k))
-        self._causal, self._window = causal, window
+        self._before, self._after = before, after
         self._last_sized: Spans | None = None
+
+    def places(self, tokens: int) -> Places:
+        query = torch.arange(tokens, device=self._cu_q.device)
+        sequence = torch.searchsorted(self._cu_q, query, right=True) - 1
+        following = (sequence + 1).clamp(max=len(self._cu_q) - 1)
+        first, end = self._cu_k[sequence], self._cu_k[following]
+        return Places(sequence, first, end, query - self._cu_q[following] + end)
 
     def _resolved(self) -> Spans:
         return self._sized(int(self._cu_q[-1]), int(self._cu_k[-1]))
@@ -105,16 +123,9 @@ class _SequenceSpans(Spans):
         return last
 
     def _build(self, tokens: int, keys: int) -> Spans:
-        cu_q, cu_k = self._cu_q, self._cu_k
-        require((cu_q[-1] <= tokens) & (cu_k[-1] <= keys), "cu_seqlens reach past the end of q or k")
-        query = torch.arange(tokens, device=cu_q.device)
-        sequence = torch.searchsorted(cu_q, query, right=True) - 1
-        following = (sequence + 1).clamp(max=len(cu_q) - 1)
-        first, end = cu_k[sequence], cu_k[following]
-        diagonal = query - cu_q[following] + end
-        reach = min(self._window or MAX_TOKENS, MAX_TOKENS)
-        lo = (diagonal - reach + 1).clamp(first, end)
-        hi = (diagonal + (1 if self._causal else reach)).clamp(first, end)
+        require((self._cu_q[-1] <= tokens) & (self._cu_k[-1] <= keys), "cu_seqlens reach past the end of q or k")
+        _, first, end, diagonal = self.places(tokens)
+        lo, hi = (diagonal - self._before).clamp(first, end), (diagonal + (self._after + 1)).clamp(first, end)
         return Spans(lo, hi, keys)
 
 
@@ -136,7 +147,14 @@ def _from_lengths(lengths: Sequence[int], causal: bool, window: int | None, devi
         raise ValueError(f"a document's length cannot be negative, and one is {min(lengths)}")
     ends = [0, *itertools.accumulate(lengths)]
     cu = torch.tensor(ends).to(device=device, non_blocking=True)
-    return _SequenceSpans(cu, cu, causal, window)._build(ends[-1], ends[-1])
+    return SequenceSpans(cu, cu, *_reach(causal, window))._build(ends[-1], ends[-1])
+
+
+def _reach(causal: bool, window: int | None) -> tuple[int, int]:
+    if window is not None and operator.index(window) < 1:
+        raise ValueError(f"window counts the query itself, so it is at least 1, not {window}")
+    before = MAX_TOKENS if window is None else min(window - 1, MAX_TOKENS)
+    return before, 0 if causal else before
 
 
 def _check_index_pair(names: str, a: Tensor, b: Tensor) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.dropout import LEVELS, kept, levels_dropped
 from longctx_kernels.attention.quantize import BLOCK, FP8, INT8, quantize, round_weights
 from longctx_kernels.attention.spans import queries_of_keys
 
@@ -26,11 +27,13 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
             total = torch.zeros_like(top)
             summed = queries.new_zeros(*queries.shape[:2], v.shape[2])
             for keys in key_tiles:
-                scores = _hide(_scores(queries, keys, rounded), rows, keys, problem)
+                scores = _bias_and_hide(_scores(queries, keys, rounded), rows, keys, problem)
                 new_top = torch.maximum(top, scores.amax(2, keepdim=True))
                 weights, decay, top = scores.sub_(new_top).exp_(), (top - new_top).exp_(), new_top
                 total = total * decay + weights.sum(2, keepdim=True)
                 weights = round_weights(weights) if problem.fp8 else weights
+                if problem.dropout:
+                    weights *= _dropout_factors(weights, rows, keys, problem)
                 summed.mul_(decay).baddbmm_(weights, _by_kv_head(rounded.v[keys], problem))
             out[rows] = _by_token(summed / total.masked_fill(total == 0, 1), heads)
             lse[:, rows] = (top + total.log()).view(heads, -1)
@@ -59,12 +62,16 @@ def backward(
             for keys in key_tiles:
                 scores = _scores(rounded_queries, keys, rounded)
                 slope = problem.scale * (1 - (scores / problem.softcap) ** 2 if problem.softcap else 1)
-                weights = _hide(scores, rows, keys, problem).sub_(row_lse).exp_()
+                weights = _bias_and_hide(scores, rows, keys, problem).sub_(row_lse).exp_()
                 d_weights = rounded_d_rows @ _by_kv_head(rounded.v[keys], problem).mT
+                used = weights
+                if problem.dropout:
+                    factors = _dropout_factors(weights, rows, keys, problem)
+                    used, d_weights = weights * factors, d_weights.mul_(factors)
                 d_scores = d_weights.sub_(delta).mul_(weights).mul_(slope)
                 d_queries.baddbmm_(d_scores, _by_kv_head(k[keys], problem))
                 dk[keys] += _by_token(d_scores.mT @ queries, kv_heads)
-                dv[keys] += _by_token(weights.mT @ d_rows, kv_heads)
+                dv[keys] += _by_token(used.mT @ d_rows, kv_heads)
             dq[rows] = _by_token(d_queries, heads)
     return dq, dk.to(k.dtype), dv.to(v.dtype)
 
@@ -100,11 +107,21 @@ def _scores(queries: Tensor, keys: slice, problem: Problem) -> Tensor:
     return scores.div_(problem.softcap).tanh_().mul_(problem.softcap) if problem.softcap else scores
 
 
-def _hide(scores: Tensor, rows: slice, keys: slice, problem: Problem) -> Tensor:
+def _bias_and_hide(scores: Tensor, rows: slice, keys: slice, problem: Problem) -> Tensor:
     key = torch.arange(keys.start, keys.stop, device=scores.device)
     hidden = (key < problem.lo[rows, None]) | (key >= problem.hi[rows, None])
-    scores.view(-1, *hidden.shape).masked_fill_(hidden, -torch.inf)
+    by_head = scores.view(-1, *hidden.shape)
+    if problem.slopes is not None and problem.diagonal is not None:
+        by_head -= problem.slopes[:, rows, None].to(scores.dtype) * (problem.diagonal[rows, None] - key).abs()
+    by_head.masked_fill_(hidden, -torch.inf)
     return scores
+
+
+def _dropout_factors(weights: Tensor, rows: slice, keys: slice, problem: Problem) -> Tensor:
+    assert problem.seed is not None
+    numbers = (torch.arange(s.start, s.stop, dtype=torch.int32, device=weights.device) for s in (rows, keys))
+    mask = kept(problem.seed, problem.dropout, problem.q.shape[1], *numbers)
+    return mask.view(weights.shape).to(weights.dtype) * (LEVELS / (LEVELS - levels_dropped(problem.dropout)))
 
 
 def _by_kv_head(tile: Tensor, problem: Problem) -> Tensor:

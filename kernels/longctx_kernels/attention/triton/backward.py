@@ -7,6 +7,7 @@ from torch import Tensor
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.spans import queries_of_keys
 from longctx_kernels.attention.tiling import backward_lse, blocks_seen, query_tile
+from longctx_kernels.attention.triton.modifiers import dropout_factors, modifier_arguments, with_bias
 from longctx_kernels.attention.triton.settings import BACKWARD, launch_settings
 from longctx_kernels.attention.triton.tiles import (
     in_base_2,
@@ -28,7 +29,8 @@ def backward(
     tokens, (keys, kv_heads, _) = len(q), k.shape
     dq, dk, dv = (t.new_empty(t.shape) for t in (q, k, v))
     row_stats = lse.new_zeros(2, len(lse), triton.cdiv(tokens, PADDING.value) * PADDING.value)
-    shared = (*strided(q), *strided(k), *strided(v), *strided(d_out), *row_stats, scale, tokens, keys)
+    inputs = *strided(q), *strided(k), *strided(v), *strided(d_out), *modifier_arguments(problem)
+    shared = *inputs, *row_stats, scale, tokens, keys
     settings = launch_settings(BACKWARD, problem)
     query_tiles, key_tiles = (triton.cdiv(count, settings["OWNED"]) for count in (tokens, keys))
     q_lo, q_hi = queries_of_keys(lo, hi, key_tiles * settings["OWNED"])
@@ -37,12 +39,13 @@ def backward(
     return dq, dk, dv
 
 
-@triton.jit(do_not_specialize=["tokens", "keys"])
+@triton.jit(do_not_specialize=["dropped", "tokens", "keys"])
 def _query_gradient(
     q_ptr: tl.tensor, q_stride: tl.int64, q_head_stride: tl.int64,
     k_ptr: tl.tensor, k_stride: tl.int64, k_head_stride: tl.int64,
     v_ptr: tl.tensor, v_stride: tl.int64, v_head_stride: tl.int64,
     do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64,
+    seed_ptr: tl.tensor, dropped: tl.int32, slopes_ptr: tl.tensor, diagonal_ptr: tl.tensor,
     lse_2_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
     lo_ptr: tl.tensor, hi_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor, d_lse_ptr: tl.tensor,
     dq_ptr: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -76,20 +79,24 @@ def _query_gradient(
             key = block * WALKED
             k = load_tile(k_ptr, k_stride, key, keys, WALKED, DIM, BLOCK_DIM, part != 1)
             v = load_tile(v_ptr, v_stride, key, keys, WALKED, VALUE_DIM, BLOCK_VALUE_DIM, part != 1)
+            columns = key + tl.arange(0, WALKED)[None, :]
             scores, slope = scores_and_slope(q, k, scale, SOFTCAP)
+            scores = with_bias(scores, slopes_ptr, diagonal_ptr, head, rows[:, None], columns, tokens, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(lo, hi, key, WALKED), scores, -float("inf"))
             weights = tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[:, None])
-            dq = product(weights * (product(do, tl.trans(v)) - delta[:, None]) * slope, k, dq)
+            d_weights = product(do, tl.trans(v)) * dropout_factors(seed_ptr, dropped, head, rows[:, None], columns)
+            dq = product(weights * (d_weights - delta[:, None]) * slope, k, dq)
     store_tile(dq_ptr, dq * scale, first, tokens, head, heads, DIM)
 
 
-@triton.jit(do_not_specialize=["tokens", "keys"])
+@triton.jit(do_not_specialize=["dropped", "tokens", "keys"])
 def _key_value_gradients(
     q_ptr: tl.tensor, q_stride: tl.int64, q_head_stride: tl.int64,
     k_ptr: tl.tensor, k_stride: tl.int64, k_head_stride: tl.int64,
     v_ptr: tl.tensor, v_stride: tl.int64, v_head_stride: tl.int64,
     do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64,
+    seed_ptr: tl.tensor, dropped: tl.int32, slopes_ptr: tl.tensor, diagonal_ptr: tl.tensor,
     lse_2_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
     q_lo_ptr: tl.tensor, q_hi_ptr: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -112,11 +119,14 @@ def _key_value_gradients(
             do = load_tile(do_head, do_stride, row, tokens, WALKED, VALUE_DIM, BLOCK_VALUE_DIM, part != 1)
             padded_rows = head * tl.cdiv(tokens, PADDING) * PADDING + row + tl.arange(0, WALKED)
             lse, delta = tl.load(lse_2_ptr + padded_rows), tl.load(delta_ptr + padded_rows)
+            queries, owned = row + tl.arange(0, WALKED)[None, :], first + tl.arange(0, OWNED)[:, None]
             scores, slope = scores_and_slope(k, q, scale, SOFTCAP)
+            scores = with_bias(scores, slopes_ptr, diagonal_ptr, head, queries, owned, tokens, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(q_lo, q_hi, row, WALKED), scores, -float("inf"))
             weights = tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[None, :])
-            dv = product(weights, do, dv)
-            dk = product(weights * (product(v, tl.trans(do)) - delta[None, :]) * slope, q, dk)
+            factors = dropout_factors(seed_ptr, dropped, head, queries, owned)
+            dv = product(weights * factors, do, dv)
+            dk = product(weights * (product(v, tl.trans(do)) * factors - delta[None, :]) * slope, q, dk)
     store_tile(dk_ptr, dk * scale, first, keys, kv_head, tl.num_programs(1), DIM)
     store_tile(dv_ptr, dv, first, keys, kv_head, tl.num_programs(1), VALUE_DIM)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.tiling import LN_2, LOWEST, blocks_seen, query_tile
+from longctx_kernels.attention.triton.modifiers import dropout_factors, modifier_arguments, with_bias
 from longctx_kernels.attention.triton.settings import FORWARD, launch_settings
 from longctx_kernels.attention.triton.tiles import (
     in_base_2,
@@ -26,15 +27,17 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     lse = q.new_empty(heads, tokens, dtype=torch.float32)
     settings = launch_settings(FORWARD, problem)
     grid = (triton.cdiv(tokens, settings["OWNED"]) * settings["GROUP"], k.shape[1])
-    _forward[grid](*strided(q), *strided(k), *strided(v), out, lse, lo, hi, scale, tokens, len(k), **settings)
+    inputs = *strided(q), *strided(k), *strided(v), *modifier_arguments(problem)
+    _forward[grid](*inputs, out, lse, lo, hi, scale, tokens, len(k), **settings)
     return out, lse
 
 
-@triton.jit(do_not_specialize=["tokens", "keys"])
+@triton.jit(do_not_specialize=["dropped", "tokens", "keys"])
 def _forward(
     q_ptr: tl.tensor, q_stride: tl.int64, q_head_stride: tl.int64,
     k_ptr: tl.tensor, k_stride: tl.int64, k_head_stride: tl.int64,
     v_ptr: tl.tensor, v_stride: tl.int64, v_head_stride: tl.int64,
+    seed_ptr: tl.tensor, dropped: tl.int32, slopes_ptr: tl.tensor, diagonal_ptr: tl.tensor,
     out_ptr: tl.tensor, lse_ptr: tl.tensor, lo_ptr: tl.tensor, hi_ptr: tl.tensor,
     scale: tl.float32, tokens: tl.int32, keys: tl.int32,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -56,12 +59,15 @@ def _forward(
             key = block * WALKED
             k = load_tile(k_ptr, k_stride, key, keys, WALKED, DIM, BLOCK_DIM, part != 1)
             v = load_tile(v_ptr, v_stride, key, keys, WALKED, VALUE_DIM, BLOCK_VALUE_DIM, part != 1)
+            columns = key + tl.arange(0, WALKED)[None, :]
             scores = scores_and_slope(q, k, scale, SOFTCAP)[0]
+            scores = with_bias(scores, slopes_ptr, diagonal_ptr, head, rows[:, None], columns, tokens, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(lo, hi, key, WALKED), scores, -float("inf"))
             new_top = tl.maximum(top, in_base_2(tl.max(scores, 1), scale, SOFTCAP))
             weights, decay = tl.exp2(in_base_2(scores, scale, SOFTCAP) - new_top[:, None]), tl.exp2(top - new_top)
             total = total * decay + tl.sum(weights, 1)
+            weights *= dropout_factors(seed_ptr, dropped, head, rows[:, None], columns)
             out = product(weights, v, out * decay[:, None])
             top = new_top
 

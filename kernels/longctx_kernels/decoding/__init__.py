@@ -1,0 +1,1 @@
+"""Flash-decoding: attention over a KV cache, read where it lies. There is no backward."""

@@ -1,0 +1,1 @@
+"""FlashAttention-2's Python interface, with its names, argument order and meaning, over longctx's kernels."""

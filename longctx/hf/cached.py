@@ -1,0 +1,63 @@
+"""Attention over a KV cache without gradients, as in generate(). The cache is read where it lies."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longctx.hf.documents import Documents
+from longctx.hf.layout import first_seen, has_gaps, query_slots, real_keys_of
+from longctx.hf.masks import CausalMask
+from longctx_kernels import Spans
+from longctx_kernels.attention.api import AttentionCall, check_heads, checked_scale
+from longctx_kernels.decoding.contract import Cache, Decoding
+from longctx_kernels.decoding.dispatch import decode
+
+MANY_QUERIES = 256  # from here on a row fills the GPU without splitting its keys, and the training kernels are faster
+
+
+class CachedLayout(NamedTuple):
+    documents: Documents
+    starts: Tensor  # [batch, queries]: the first slot that each sees
+    real_keys: Tensor | None
+    lengths: Tensor | None  # with `more`, the filled slots; a static cache counts them on the device
+    more: int
+    row_spans: list[Spans] | None  # for the training kernels
+
+    @staticmethod
+    def of(
+        mask: CausalMask, query: Tensor, key: Tensor, position_ids: Tensor, cu_seq_lens: Tensor | None
+    ) -> CachedLayout:
+        """With few queries it never waits for the device."""
+        (batch, _, queries, _), keys = query.shape, key.shape[2]
+        slots, real_keys = query_slots(mask, query), real_keys_of(mask, key)
+        documents = Documents.find(real_keys[:, slots], position_ids, cu_seq_lens)
+        counts = real_keys.cumsum(1)  # neither a window nor a position counts padding
+        own = counts[:, slots] - 1
+        starts = torch.searchsorted(counts, first_seen(documents, own, own.new_zeros(()), position_ids, mask) + 1)
+
+        row_spans = None
+        if queries >= MANY_QUERIES and (mask.padding is None or not has_gaps(real_keys)):
+            bounds = zip(starts.where(documents.real, slots), slots + documents.real, strict=True)
+            row_spans = [Spans(lo, hi, keys) for lo, hi in bounds]
+        starts = starts.where(documents.real, keys).int()
+        padded = None if mask.padding is None else real_keys.contiguous()
+        if isinstance(mask.first_query, Tensor):
+            return CachedLayout(documents, starts, padded, slots[0].int().repeat(batch), queries, row_spans)
+        return CachedLayout(documents, starts, padded, None, mask.first_query + queries, row_spans)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """From [batch, heads, tokens, dim] to `out` and `lse` of the rows laid end to end."""
+        q, k, v = ((t if t.stride(3) == 1 else t.contiguous()).transpose(1, 2) for t in (query, key, value))
+        if self.row_spans is not None:
+            rows = zip(q, k, v, self.row_spans, strict=True)
+            outs, lses = zip(*(AttentionCall.checked(*row, scale, softcap).run() for row in rows), strict=True)
+            return (outs[0], lses[0]) if len(q) == 1 else (torch.cat(outs), torch.cat(lses, 1))
+        check_heads(q, k, v)
+        cache, scale = Cache(k, v, None, None, self.lengths, self.more), checked_scale(q, scale, softcap)
+        out, lse = decode(Decoding(q, cache, cache.capacity, 0, scale, softcap, self.starts, self.real_keys))
+        return out.flatten(0, 1), lse

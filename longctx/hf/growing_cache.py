@@ -1,0 +1,56 @@
+"""transformers' dynamic cache copies itself for each new token, which at 128K takes longer than attention does.
+
+Here a layer's keys and values are the start of a larger buffer, and new tokens are written behind them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.cache_utils import DynamicLayer
+
+# Only the newest view of a buffer may grow, so a cache that was cropped, reordered or copied gets its own.
+_buffers = WeakIdKeyDictionary()
+
+
+@contextlib.contextmanager
+def growing_in_place(cache: Any) -> Iterator[None]:
+    """For one pass, so that the cache stays a stock object."""
+    possible = not torch.is_grad_enabled() and not getattr(cache, "offloading", False)
+    layers = [layer for layer in getattr(cache, "layers", ()) if possible and _is_stock(layer)]
+    try:
+        for layer in layers:
+            layer.update = functools.partial(_update, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("update", None)
+
+
+def _is_stock(layer: Any) -> bool:
+    return getattr(getattr(layer, "update", None), "__func__", None) is DynamicLayer.update
+
+
+def _update(layer: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    if layer.get_seq_length() == 0:
+        DynamicLayer.update(layer, key_states[..., :0, :], value_states[..., :0, :], *args, **kwargs)
+    layer.keys, layer.values = _extended(layer.keys, key_states), _extended(layer.values, value_states)
+    return layer.keys, layer.values
+
+
+def _extended(old: Tensor, new: Tensor) -> Tensor:
+    if (old.shape[:-2], old.shape[-1], old.dtype, old.device) != (new.shape[:-2], new.shape[-1], new.dtype, new.device):
+        return torch.cat([old, new], -2)
+    buffer, filled, total = _buffers.pop(old, None), old.shape[-2], old.shape[-2] + new.shape[-2]
+    if buffer is None or buffer.shape[-2] < total or buffer.is_inference() != torch.is_inference_mode_enabled():
+        buffer = new.new_empty(*new.shape[:-2], total + total // 16 + 32, new.shape[-1])
+        buffer[..., :filled, :] = old
+        buffer[..., total:, :] = 0  # torch.save writes the whole buffer
+    buffer[..., filled:total, :] = new
+    view = buffer[..., :total, :]
+    _buffers[view] = buffer
+    return view

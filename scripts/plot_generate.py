@@ -1,0 +1,36 @@
+"""Plot prefill and the time for a token against the prompt's length, from what bench_generate.py prints."""
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+LINES = [("sdpa", "transformers with SDPA", "s-", "tab:red"), ("longctx", "longctx", "o-", "tab:blue")]
+PANELS = {"prefill_seconds": "prefill (s)", "ms_per_token": "each further token (ms)"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("image", type=Path)
+    args = parser.parse_args()
+    runs = list(map(json.loads, args.results.read_text().splitlines()))
+    lengths = sorted({run["tokens"] for run in runs})
+
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
+        for stack, label, style, colour in LINES:
+            own = [run for run in runs if run["stack"] == stack]
+            axes.plot([run["tokens"] for run in own], [run[key] for run in own], style, color=colour, label=label)
+        axes.set(xscale="log", ylim=0, xlabel="tokens in the prompt", ylabel=title)
+        axes.minorticks_off()
+        axes.set_xticks(lengths, [f"{length // 1024}K" for length in lengths])
+        axes.grid(alpha=0.3)
+    axes.legend()
+    figure.suptitle(f"generate() on Llama-3.1-8B's shape, {runs[0]['gpu']}")
+    figure.savefig(args.image, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
