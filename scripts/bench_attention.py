@@ -40,17 +40,13 @@ class Work(NamedTuple):
 
 WORKS = {
     "8k": Work([8192], ["cuDNN", FA3]),
-    "32k": Work([32768], ["cuDNN", FA3, FA2, "FlexAttention", TRITON, DETERMINISTIC]),
-    "128k": Work([131072], ["cuDNN", FA3, FA2, "FlexAttention"]),
+    "32k": Work([32768], ["cuDNN", FA3, FA2, "FlexAttention", TRITON, DETERMINISTIC, FP8]),
+    "128k": Work([131072], ["cuDNN", FA3, FA2, "FlexAttention", FP8]),
     "long-mix": Work(LONG_MIX, ["varlen_attn", FA3]),
     "documents-of-1000": Work([1000] * 131 + [72], ["varlen_attn", FA3]),
-    "dim-64": Work([32768], ["cuDNN", FA2, TRITON, DETERMINISTIC], dim=64),
-    "dim-256": Work([32768], ["cuDNN", DETERMINISTIC], dim=256, heads=16),
+    "dim-64": Work([32768], ["cuDNN", FA2, TRITON, DETERMINISTIC, FP8], dim=64),
+    "dim-256": Work([32768], ["cuDNN", DETERMINISTIC, FP8], dim=256, heads=16),
     "window": Work([131072], ["FlexAttention"], window=4096),
-    "fp8-32k": Work([32768], [FP8]),
-    "fp8-128k": Work([131072], [FP8]),
-    "fp8-dim-64": Work([32768], [FP8], dim=64),
-    "fp8-dim-256": Work([32768], [FP8], dim=256, heads=16),
 }
 
 
@@ -171,6 +167,7 @@ def race(title: str, work: Work, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--without", nargs="+", choices=CONTENDERS, default=[], help="contenders to leave out")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -178,7 +175,9 @@ def main() -> None:
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     print(json.dumps(machine))
     for title in args.works:
-        race(title, WORKS[title], args.rounds)
+        yardstick, *others = WORKS[title].contenders
+        contenders = [yardstick, *(name for name in others if name not in args.without)]
+        race(title, WORKS[title]._replace(contenders=contenders), args.rounds)
 
 
 if __name__ == "__main__":
