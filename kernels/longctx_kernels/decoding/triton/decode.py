@@ -53,7 +53,9 @@ def _splits(call: Decoding, programs: int) -> int:
     """As many as fill the GPU once. Only shapes count, so that a CUDA graph stays right as the lengths grow."""
     cache = call.cache
     longest = min(cache.more if cache.lengths is None else cache.capacity, call.before + call.after + call.q.shape[1])
-    return max(1, min(SETTINGS.programs * multiprocessors(call.q.device) // programs, longest // LEAST_KEYS))
+    # Looking up pages takes a stage of the pipeline, so twice the programs keep as many loads under way.
+    room = SETTINGS.programs * (1 if cache.pages is None else 2) * multiprocessors(call.q.device)
+    return max(1, min(room // programs, longest // LEAST_KEYS))
 
 
 def _empty_parts(call: Decoding, splits: int) -> tuple[Tensor, Tensor]:
