@@ -42,6 +42,8 @@ def _backend_for_fp8(problem: Problem) -> str:
         return "torch"
     if obstacle := _obstacle("hopper", problem):
         raise NotImplementedError(f"FP8 attention cannot run here: {obstacle}")
+    if problem.q.shape[2] <= 64:
+        runtime.say_once("at head dims up to 64, FP8 attention is slower than 16 bits")
     return "hopper"
 
 

@@ -224,7 +224,7 @@ def _steps(
         q_scales, do_scales = _query_scales(start, given, GROUP, MASKED)
     for i in range(start, stop):
         only = i >> 30  # always 0, but the compiler would otherwise hoist 24 descriptors and spill
-        # Tiles are addressed before the waits. After them it would delay the products, by 5% of the kernel.
+        # Tiles are addressed before the waits, so that nothing stands between a wait and its product.
         k, q, do = channels.k.tiles.index(only), channels.q.tile(i), channels.do.tile(i)
         original_k = k if channels.k_originals is None else channels.k_originals.index(only)
         original_q = q if channels.q_originals is None else channels.q_originals.index(channels.q.slot(i))
