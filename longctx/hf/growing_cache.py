@@ -50,7 +50,7 @@ def _extended(old: Tensor, new: Tensor) -> Tensor:
         buffer = new.new_empty(*new.shape[:-2], total + total // 16 + 32, new.shape[-1])
         buffer[..., :filled, :] = old
         buffer[..., total:, :] = 0  # torch.save writes the whole buffer
-    buffer[..., filled:total, :] = new
-    view = buffer[..., :total, :]
+    buffer.narrow(-2, filled, total - filled).copy_(new)
+    view = buffer.narrow(-2, 0, total)
     _buffers[view] = buffer
     return view

@@ -38,6 +38,8 @@ def assert_matches(function, definition, *inputs):
     )
     for a, b in pairs:
         assert (a - b).norm() <= (1e-2 if inputs[0].dtype == torch.bfloat16 else 3e-6) * b.norm()
+    with torch.no_grad():
+        torch.testing.assert_close(function(*inputs), got)
     assert all(map(torch.equal, inputs, originals))
 
 

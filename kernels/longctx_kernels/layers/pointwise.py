@@ -1,4 +1,7 @@
-"""RMSNorm, RoPE and gated activations. Each returns the dtype of its first argument."""
+"""RMSNorm, RoPE and gated activations. Each returns the dtype of its first argument.
+
+Without gradients they skip autograd's wrapper, which takes longer than a decoding step's kernel.
+"""
 
 from typing import Literal
 
@@ -15,11 +18,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """Normalise the last dim, and multiply it by `offset + weight`."""
     if not fuses(x):
         return rms_norm_twin(x, weight, eps, offset)
-    from longctx_kernels.layers.triton.rms_norm import RMSNorm
+    from longctx_kernels.layers.triton.rms_norm import RMSNorm, normalised
 
+    run = RMSNorm.apply if torch.is_grad_enabled() else normalised
     if x.ndim == 4 and x.transpose(1, 2).is_contiguous():  # a heads-first view needs no copy
-        return RMSNorm.apply(x.transpose(1, 2), weight, eps, offset).transpose(1, 2)
-    return RMSNorm.apply(x.contiguous(), weight, eps, offset)
+        return run(x.transpose(1, 2), weight, eps, offset).transpose(1, 2)
+    return run(x.contiguous(), weight, eps, offset)
 
 
 def rms_norm_twin(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
@@ -34,9 +38,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     if not fuses(x):
         return rope_twin(x, cos, sin)
-    from longctx_kernels.layers.triton.rope import Rope
+    from longctx_kernels.layers.triton.rope import Rope, rotated
 
-    return Rope.apply(x, cos, sin)
+    return (Rope.apply if torch.is_grad_enabled() else rotated)(x, cos, sin)
 
 
 def rope_twin(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -51,9 +55,9 @@ def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """activation(gate) * up: SwiGLU or GeGLU."""
     if not fuses(gate):
         return gated_twin(gate, up, activation)
-    from longctx_kernels.layers.triton.gated import Gated
+    from longctx_kernels.layers.triton.gated import Gated, activated
 
-    return Gated.apply(gate, up, activation == "silu")
+    return (Gated.apply if torch.is_grad_enabled() else activated)(gate, up, activation == "silu")
 
 
 def gated_twin(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

@@ -7,14 +7,13 @@ otherwise consecutive queries of one head.
 from typing import NamedTuple
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from longctx_kernels.attention.hopper.channel import Channel, open_channel
 from longctx_kernels.attention.hopper.tiles import WARPGROUP_ROWS
-from longctx_kernels.runtime import multiprocessors
+from longctx_kernels.runtime import cdiv, multiprocessors
 
 VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _FIELDS = gl.constexpr(8)
@@ -35,7 +34,7 @@ class Job(NamedTuple):
 
 
 def count_jobs(tokens: int, heads: int, group: int) -> int:
-    return triton.cdiv(tokens, rows_in_job(group)) * heads // heads_in_job(group)
+    return cdiv(tokens, rows_in_job(group)) * heads // heads_in_job(group)
 
 
 def block_keys(width: int) -> int:

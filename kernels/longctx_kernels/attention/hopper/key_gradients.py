@@ -6,7 +6,6 @@ of the group. Scores are computed transposed, so P and dS stay in registers for 
 
 from typing import Any, NamedTuple
 
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -38,6 +37,7 @@ from longctx_kernels.attention.hopper.tiles import (
 )
 from longctx_kernels.attention.hopper.walk import KEYS, Walk, block_and_head, plan_walk, tell_position
 from longctx_kernels.attention.spans import queries_of_keys
+from longctx_kernels.runtime import cdiv
 
 STAGES = gl.constexpr(2)
 
@@ -52,7 +52,7 @@ def key_gradients(
     widest = max(width, value_width)
     if sums.dq is not None:
         width = value_width = widest
-    queries, key_tiles = block_queries(widest), triton.cdiv(keys, KEYS.value)
+    queries, key_tiles = block_queries(widest), cdiv(keys, KEYS.value)
     together = kv_heads_together(key_tiles, kv_heads, q.device)
     originals = (
         describe(q, queries, width) if problem.fp8 and dk is not None else None,
@@ -67,7 +67,7 @@ def key_gradients(
         None if sums.dq is None else describe_sums(sums.dq, [dq_relay.HALF_ROWS.value, 128]), dk, dv,
         *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
         None if problem.deterministic else problem.lo.new_zeros(kv_heads, key_tiles),
-        *score_scales(problem), problem.scale, triton.cdiv(tokens, queries), keys, together, heads // kv_heads, dim,
+        *score_scales(problem), problem.scale, cdiv(tokens, queries), keys, together, heads // kv_heads, dim,
         value_dim, **LAUNCH_OPTIONS,
     )  # fmt: skip
 

@@ -11,6 +11,7 @@ from longctx_kernels.attention import quantize as scheme
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.quantize import FP8, INT8, LARGEST, Quantized, padded_width
 from longctx_kernels.attention.spans import queries_of_keys
+from longctx_kernels.runtime import cdiv
 
 BLOCK, SMALLEST_TOP = tl.constexpr(scheme.BLOCK), tl.constexpr(scheme.SMALLEST_TOP)
 SLAB_DIMS = tl.constexpr(128)
@@ -28,7 +29,7 @@ def quantize(x: Tensor, lo: Tensor, hi: Tensor, dtype: torch.dtype, in_slabs: bo
     Those are [slabs, blocks * dims, heads, BLOCK]: up to SLAB_DIMS of the dims, transposed block by block.
     """
     tokens, heads, dim = x.shape
-    blocks, width = triton.cdiv(tokens, BLOCK.value), padded_width(dim)
+    blocks, width = cdiv(tokens, BLOCK.value), padded_width(dim)
     dims = min(width, SLAB_DIMS.value)
     shape = (width // dims, blocks * dims, heads, BLOCK.value) if in_slabs else (tokens, heads, width)
     result = Quantized(x.new_empty(shape, dtype=dtype), x.new_empty(heads, blocks * BLOCK.value, dtype=torch.float32))

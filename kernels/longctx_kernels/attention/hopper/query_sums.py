@@ -12,6 +12,7 @@ from torch import Tensor
 
 from longctx_kernels.attention.hopper.quantize import scales_of_head
 from longctx_kernels.attention.tiling import backward_lse
+from longctx_kernels.runtime import cdiv
 
 
 class QuerySums(NamedTuple):
@@ -37,7 +38,7 @@ def prepare(
     """`d_out` is the one that the weights' gradient is computed from, so that the two cancel."""
     tokens, heads, dim = out.shape
     queries = block_queries(width)
-    blocks = triton.cdiv(tokens, queries)
+    blocks = cdiv(tokens, queries)
     rows = heads * blocks * queries
     dq = lse.new_empty(rows * width // 128, 128) if sums_dq else None
     sums = QuerySums(lse.new_empty(rows), lse.new_empty(rows), dq)
@@ -51,7 +52,7 @@ def prepare(
 def finish(dq_sum: Tensor, q: Tensor, scale: float, width: int) -> Tensor:
     tokens, heads, dim = q.shape
     dq, queries = q.new_empty(q.shape), block_queries(width)
-    _finish[(triton.cdiv(tokens, queries) * heads,)](
+    _finish[(cdiv(tokens, queries) * heads,)](
         dq_sum, dq, scale, tokens, heads, dim, queries, width, enable_fp_fusion=True
     )
     return dq

@@ -18,6 +18,7 @@ from longctx_kernels.attention.triton.tiles import (
     strided,
     visible,
 )
+from longctx_kernels.runtime import cdiv
 
 PADDING = tl.constexpr(128)  # of a head's rows between the kernels, so that the second loads them in aligned pieces
 
@@ -28,11 +29,11 @@ def backward(
     q, k, v, lo, hi, scale = problem[:6]
     tokens, (keys, kv_heads, _) = len(q), k.shape
     dq, dk, dv = (t.new_empty(t.shape) for t in (q, k, v))
-    row_stats = lse.new_zeros(2, len(lse), triton.cdiv(tokens, PADDING.value) * PADDING.value)
+    row_stats = lse.new_zeros(2, len(lse), cdiv(tokens, PADDING.value) * PADDING.value)
     inputs = *strided(q), *strided(k), *strided(v), *strided(d_out), *modifier_arguments(problem)
     shared = *inputs, *row_stats, scale, tokens, keys
     settings = launch_settings(BACKWARD, problem)
-    query_tiles, key_tiles = (triton.cdiv(count, settings["OWNED"]) for count in (tokens, keys))
+    query_tiles, key_tiles = (cdiv(count, settings["OWNED"]) for count in (tokens, keys))
     q_lo, q_hi = queries_of_keys(lo, hi, key_tiles * settings["OWNED"])
     _query_gradient[query_tiles * settings["GROUP"], kv_heads](*shared, lo, hi, out, lse, d_lse, dq, **settings)
     _key_value_gradients[key_tiles, kv_heads](*shared, q_lo, q_hi, dk, dv, **settings)

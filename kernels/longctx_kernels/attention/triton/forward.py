@@ -18,6 +18,7 @@ from longctx_kernels.attention.triton.tiles import (
     strided,
     visible,
 )
+from longctx_kernels.runtime import cdiv
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -26,7 +27,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     out = q.new_empty(tokens, heads, v.shape[2])
     lse = q.new_empty(heads, tokens, dtype=torch.float32)
     settings = launch_settings(FORWARD, problem)
-    grid = (triton.cdiv(tokens, settings["OWNED"]) * settings["GROUP"], k.shape[1])
+    grid = (cdiv(tokens, settings["OWNED"]) * settings["GROUP"], k.shape[1])
     inputs = *strided(q), *strided(k), *strided(v), *modifier_arguments(problem)
     _forward[grid](*inputs, out, lse, lo, hi, scale, tokens, len(k), **settings)
     return out, lse

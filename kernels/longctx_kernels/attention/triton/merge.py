@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longctx_kernels.attention.tiling import LOWEST
+from longctx_kernels.runtime import cdiv, next_power_of_2
 
 ELEMENTS = tl.constexpr(4096)
 
@@ -17,8 +18,8 @@ def merge(outs: Tensor, lses: Tensor, out: Tensor, earlier_lse: Tensor | None = 
     parts, tokens, heads, dim = outs.shape
     lse = lses.new_empty(heads, tokens)
     tile = (1, 32) if earlier_lse is not None else (64, 1)  # a ring has many rows, and decoding many parts
-    _merge[(triton.cdiv(tokens * heads, tile[1]),)](
-        outs, lses, earlier_lse, out, lse, parts, tokens, heads, dim, triton.next_power_of_2(dim), *tile,
+    _merge[(cdiv(tokens * heads, tile[1]),)](
+        outs, lses, earlier_lse, out, lse, parts, tokens, heads, dim, next_power_of_2(dim), *tile,
         enable_fp_fusion=True,
     )  # fmt: skip
     return lse
@@ -26,7 +27,7 @@ def merge(outs: Tensor, lses: Tensor, out: Tensor, earlier_lse: Tensor | None = 
 
 def accumulate(total: Tensor, part: Tensor) -> None:
     """total += part, for contiguous tensors."""
-    _accumulate[(triton.cdiv(total.numel(), ELEMENTS.value),)](total, part, total.numel())
+    _accumulate[(cdiv(total.numel(), ELEMENTS.value),)](total, part, total.numel())
 
 
 @triton.jit

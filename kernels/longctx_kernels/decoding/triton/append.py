@@ -6,6 +6,7 @@ from torch import Tensor
 
 from longctx_kernels.decoding.contract import Cache, Rotary
 from longctx_kernels.decoding.triton.addresses import UNSPECIALISED, addresses, cache_arguments, filled, strided
+from longctx_kernels.runtime import next_power_of_2
 
 HEADS_AT_ONCE = tl.constexpr(8)
 
@@ -17,7 +18,7 @@ def append(cache: Cache, k: Tensor, v: Tensor, q: Tensor, rotary: Rotary | None)
     if tokens := max(new, 0 if rotary is None else queries):
         _append[(batch * tokens,)](
             *cache_arguments(cache), *strided(k), *strided(v), *strided(q), turned, *(rotary or [None] * 4), pairs,
-            angles, tokens, new, queries, heads, kv_heads, dim, value_dim, triton.next_power_of_2(max(dim, value_dim)),
+            angles, tokens, new, queries, heads, kv_heads, dim, value_dim, next_power_of_2(max(dim, value_dim)),
             enable_fp_fusion=True,
         )  # fmt: skip
     return turned

@@ -14,7 +14,7 @@ from longctx_kernels.attention.triton.tiles import in_base_2, product, scores_an
 from longctx_kernels.decoding.contract import Decoding
 from longctx_kernels.decoding.dispatch import empty_results
 from longctx_kernels.decoding.triton.addresses import UNSPECIALISED, addresses, cache_arguments, filled, strided
-from longctx_kernels.runtime import multiprocessors
+from longctx_kernels.runtime import cdiv, multiprocessors, next_power_of_2
 
 
 class Settings(NamedTuple):
@@ -31,10 +31,10 @@ LEAST_KEYS = 256  # in a split, or merging would cost more than it saves
 def decode(call: Decoding) -> tuple[Tensor, Tensor]:
     q, cache = call[:2]
     (batch, queries, heads, dim), (kv_heads, value_dim) = q.shape, cache.v.shape[2:]
-    group, widths = heads // kv_heads, [max(16, triton.next_power_of_2(d)) for d in (dim, value_dim)]
+    group, widths = heads // kv_heads, [max(16, next_power_of_2(d)) for d in (dim, value_dim)]
     rows = 16 if queries * group <= 16 or q.dtype == torch.float32 else 32 if max(widths) == 256 else 64
     keys = SETTINGS.tile_bytes // (max(*widths, 64) * q.element_size())
-    programs = batch * triton.cdiv(queries * group, rows) * kv_heads
+    programs = batch * cdiv(queries * group, rows) * kv_heads
     splits = call.splits or _splits(call, programs)
 
     out, lse = empty_results(q, cache.v) if splits == 1 else _empty_parts(call, splits)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longctx_kernels.runtime import launching_on
+from longctx_kernels.runtime import launching_on, next_power_of_2
 from longctx_kernels.tanh import tanh
 
 
@@ -13,7 +13,7 @@ def row_losses(logits: Tensor, targets: Tensor, scale: float, softcap: float | N
     """Each row's loss, 0 where its target is negative. `logits` is contiguous."""
     rows, vocab = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
-    block = min(triton.next_power_of_2(vocab), 8192)
+    block = min(next_power_of_2(vocab), 8192)
     with launching_on(logits.device):
         _cross_entropy[(rows,)](
             logits, targets.contiguous(), losses, scale, softcap, vocab, block, gradient,

@@ -8,9 +8,15 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from longctx_kernels.runtime import launching_on
+from longctx_kernels.runtime import cdiv, launching_on
 
 BLOCK = tl.constexpr(1024)
+
+
+def activated(gate: Tensor, up: Tensor, silu: bool) -> Tensor:
+    out = gate.new_empty(gate.shape)
+    _launch(_forward, gate, up, silu, out)
+    return out
 
 
 class Gated(torch.autograd.Function):
@@ -18,9 +24,7 @@ class Gated(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, silu: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.silu = silu
-        out = gate.new_empty(gate.shape)
-        _launch(_forward, gate, up, silu, out)
-        return out
+        return activated(gate, up, silu)
 
     @staticmethod
     @once_differentiable
@@ -35,7 +39,7 @@ def _launch(kernel: Any, gate: Tensor, up: Tensor, silu: bool, *contiguous: Tens
     width = gate.shape[-1]
     gate, up = ((t if t.stride(-1) == 1 else t.contiguous()).reshape(-1, width) for t in (gate, up))
     with launching_on(gate.device):
-        kernel[(len(gate) * triton.cdiv(width, BLOCK.value),)](
+        kernel[(len(gate) * cdiv(width, BLOCK.value),)](
             gate, gate.stride(0), up, up.stride(0), *contiguous, width, silu, enable_fp_fusion=True
         )
 

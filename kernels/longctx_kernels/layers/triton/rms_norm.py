@@ -8,31 +8,38 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from longctx_kernels.runtime import launching_on
+from longctx_kernels.runtime import cdiv, launching_on, next_power_of_2
 
 TILES_PER_SUM = 16  # a backward program sums the weight's gradient over this many tiles
+
+
+def normalised(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    out, (tiles, *arguments) = x.new_empty(x.shape), _tiles_and_arguments(x, eps, offset)
+    with launching_on(x.device):
+        _forward[(tiles,)](x, weight.contiguous(), out, *arguments, num_warps=8, enable_fp_fusion=True)
+    return out
+
+
+def _tiles_and_arguments(x: Tensor, eps: float, offset: float) -> tuple[Any, ...]:
+    width = x.shape[-1]
+    block = next_power_of_2(width)
+    rows, tile_rows = x.numel() // width, max(4096 // block, 1)
+    return cdiv(rows, tile_rows), rows, eps, offset, width, block, tile_rows
 
 
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-        width = x.shape[-1]
-        block = triton.next_power_of_2(width)
-        rows, tile_rows = x.numel() // width, max(4096 // block, 1)
-        ctx.arguments = (rows, eps, offset, width, block, tile_rows)
-        ctx.tiles = triton.cdiv(rows, tile_rows)
+        ctx.tiles, *ctx.arguments = _tiles_and_arguments(x, eps, offset)
         ctx.save_for_backward(x, weight)
-        out = x.new_empty(x.shape)
-        with launching_on(x.device):
-            _forward[(ctx.tiles,)](x, weight.contiguous(), out, *ctx.arguments, num_warps=8, enable_fp_fusion=True)
-        return out
+        return normalised(x, weight, eps, offset)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         steps = TILES_PER_SUM if ctx.needs_input_grad[1] else 1
-        programs = triton.cdiv(ctx.tiles, steps)
+        programs = cdiv(ctx.tiles, steps)
         dx = x.new_empty(x.shape)
         sums = x.new_empty(programs, x.shape[-1], dtype=torch.float32) if ctx.needs_input_grad[1] else None
         with launching_on(x.device):

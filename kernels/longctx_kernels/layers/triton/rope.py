@@ -8,32 +8,33 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from longctx_kernels.runtime import launching_on
+from longctx_kernels.runtime import launching_on, next_power_of_2
 
 
 class Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, sin, transposed=False)
+        return rotated(x, cos, sin)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _rotated(d_out, cos, sin, transposed=True), None, None
+        return rotated(d_out, cos, sin, transposed=True), None, None
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Tensor:
     batch, heads, tokens, dim = x.shape
     width = cos.shape[2]
     x = x if x.stride(3) == 1 else x.contiguous()
     out = x.new_empty(batch, tokens, heads, dim)
-    out[..., width:] = x.transpose(1, 2)[..., width:]
+    if width < dim:
+        out[..., width:] = x.transpose(1, 2)[..., width:]
     with launching_on(x.device):
         _rotate[(batch * tokens,)](
             x, *x.stride()[:3], cos.contiguous(), sin.contiguous(), out, tokens, len(cos) * tokens,
-            heads, dim, width // 2, triton.next_power_of_2(heads), triton.next_power_of_2(width // 2), transposed,
+            heads, dim, width // 2, next_power_of_2(heads), next_power_of_2(width // 2), transposed,
             enable_fp_fusion=True,
         )  # fmt: skip
     return out.transpose(1, 2)
