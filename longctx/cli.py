@@ -39,13 +39,18 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
     flags = {name: value for name, value in vars(arguments).items() if name in KEYS}
     flags |= {name: value[0] for name, value in flags.items() if isinstance(value, list) and len(value) == 1}
     recipe = load_recipe(arguments.recipe, flags)
-    if arguments.recipe == "quickstart" and not Path("quickstart").is_file():
+    if arguments.recipe == "quickstart" and arguments.command != "plan" and not Path("quickstart").is_file():
         import torch
 
         if not torch.cuda.is_available():
             print("There is no GPU, so this is the recipe quickstart-cpu.", file=sys.stderr)
             recipe = load_recipe("quickstart-cpu", flags)
 
+    if arguments.command == "plan":
+        from longctx.train.plan.report import show_plan
+
+        show_plan(recipe)
+        return 0
     if arguments.command == "data":
         from longctx.train.inputs import show_data
 
@@ -75,7 +80,7 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
 def _list_recipes(_: argparse.Namespace) -> int:
     for name, path in shipped_recipes().items():
         summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
-        print(f"{name:28}{summary}")
+        print(f"{name:30}{summary}")
     return 0
 
 
@@ -88,9 +93,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="longctx", description="Train Hugging Face language models on long documents.")
     parser.add_argument("--version", action="version", version=_version())
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
-    commands = parser.add_subparsers(dest="command", metavar="{train,data,eval,check,recipes}", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="{train,plan,data,eval,check,recipes}", required=True)
     purposes = {
         "train": "fine-tune a model",
+        "plan": "show a recipe's memory and speed, without weights or a GPU",
         "data": "show what a recipe makes of its data",
         "eval": "measure held-out loss, loss by position and needle retrieval",
         "check": "show that a recipe's set-up gives the gradient of one process",

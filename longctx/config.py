@@ -97,9 +97,19 @@ class Recipe:
     num_train_epochs: float = _key(1.0, "passes over the data, unless max_steps is given", above=0)
     per_device_train_batch_size: int = _key(1, "rows in one forward pass of a sequence-parallel group", least=1)
     gradient_accumulation_steps: int = _key(1, "forward passes in one optimizer step", least=1)
-    offload_activations: bool | None = _key(None, "keep activations in host memory; as needed unless given")
 
-    optim: Literal["adamw_torch", "adamw_torch_fused", "sgd"] = _key("adamw_torch_fused", "the optimizer")
+    gpu_memory_gib: float | None = _key(None, "the memory of each GPU; detected unless given", above=0)
+    host_memory_gib: float | None = _key(None, "the memory of each machine; detected unless given", above=0)
+    offload_activations: bool | None = _key(None, "keep activations in host memory; as needed unless given")
+    kept_layers: int | None = _key(None, "layers that recompute nothing; as many as fit unless given", least=0)
+    recomputed_layers: int | None = _key(None, "layers that recompute attention too; as needed unless given", least=0)
+    mlp_tiles: int | None = _key(
+        None, "parts of a row that the MLP takes in turn; as needed unless given", least=1, most=256
+    )
+
+    optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_torch_8bit", "sgd"] = _key(
+        "adamw_torch_fused", "the optimizer"
+    )
     learning_rate: float = _key(5e-5, "the peak learning rate", least=0)
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = _key("linear", "the schedule")
     warmup_steps: float = _key(0, "a number of steps or, below 1, a share of all steps", least=0)
@@ -113,6 +123,7 @@ class Recipe:
     lora_dropout: float = _key(0.0, "dropout on LoRA's input", least=0, below=1)
     lora_target_modules: str | list[str] = _key("all-linear", "names of the layers that get adapters")
     lora_modules_to_save: str | list[str] | None = _key(None, "names of modules that train in full beside LoRA")
+    load_in_4bit: bool = _key(False, "QLoRA: hold the frozen linear layers in bitsandbytes' 4 bits")
 
     rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] | None = _key(
         None, "how to scale RoPE"
@@ -147,6 +158,11 @@ class Recipe:
             for key in fields(self):
                 if key.name.startswith("lora_") and getattr(self, key.name) != key.default:
                     raise UserError(f"{key.name} is set but lora_r is not, so every weight would train; set lora_r")
+        if self.load_in_4bit and (self.lora_r is None or self.random_init or self.fp8_linear):
+            raise UserError("load_in_4bit needs lora_r, and goes with neither random_init nor fp8_linear")
+        for name, used in (("load_in_4bit", self.load_in_4bit), ("optim adamw_torch_8bit", "8bit" in self.optim)):
+            if used and self.engine not in (None, "ddp"):
+                raise UserError(f"{name} needs engine ddp, not {self.engine}")
         if self.streaming and not self.max_steps and not all(_is_limited(entry) for entry in as_list(self.dataset)):
             raise UserError("streaming needs max_steps, or a max_tokens for each dataset")
         if any(isinstance(entry, Source) and entry.weight for entry in as_list(self.eval_dataset)):

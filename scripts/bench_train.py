@@ -3,11 +3,13 @@
 Each stack runs in a process of its own, from the same random weights and on the same rows. Prints JSON lines.
   longctx  the command itself, with no setting but the recipe's
   fp8      the same with fp8_attention and fp8_linear
+  full     the same on all weights, with 8-bit AdamW
   liger    transformers + Liger + cuDNN attention + gradient checkpointing
   stock    the same without Liger
 """
 
 import argparse
+import dataclasses
 import itertools
 import json
 import os
@@ -116,9 +118,10 @@ def measure(stack: str, recipe: Recipe) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[32768, 131072])
-    parser.add_argument("--stacks", nargs="+", choices=["longctx", "fp8", *PEERS], default=["longctx", "liger"])
+    parser.add_argument("--stacks", nargs="+", choices=["longctx", "fp8", "full", *PEERS], default=["longctx", "liger"])
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--kept_layers", type=int, help="as many as fit unless given")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M", help="Llama's own is gated")
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -141,7 +144,10 @@ def main() -> None:
                     model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=tokens,
                     lora_r=16, lora_alpha=32, learning_rate=1e-4, lr_scheduler_type="constant", save_final=False,
                     fp8_attention=stack == "fp8", fp8_linear=stack == "fp8", output_dir=f"{folder}/{stack}-{tokens}",
+                    kept_layers=args.kept_layers,
                 )  # fmt: skip
+                if stack == "full":
+                    recipe = dataclasses.replace(recipe, lora_r=None, lora_alpha=None, optim="adamw_torch_8bit")
                 about = {"gpu": torch.cuda.get_device_name(), "layers": args.layers, "stack": stack, "tokens": tokens}
                 print(json.dumps(about | measure(stack, recipe)), flush=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -12,24 +13,25 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from longctx.hf.layer_plan import LayerPlan
 from longctx.hf.offload import Parked
 from longctx.hf.overrides import Forward
 from longctx.parallel.sequence import Call
 
 
 class Checkpointer:
-    """Stands in for transformers' checkpoint function during one forward pass.
+    """Stands in for transformers' checkpoint function during one forward pass through `layers` layers."""
 
-    The first `offloaded_layers` park what they keep on the host: the backward needs theirs last.
-    """
-
-    def __init__(self, offloaded_layers: int) -> None:
-        self._to_offload = offloaded_layers
+    def __init__(self, plan: LayerPlan, layers: int) -> None:
+        self._plan, self._layers, self._numbers = plan, layers, itertools.count()
         self._previous: weakref.ref[_LayerRun] | None = None
 
     def __call__(self, layer: Forward, hidden: Tensor, *others: Any) -> Any:
-        run = _LayerRun(lambda hidden: layer(hidden, *others), self._to_offload > 0, self._previous)
-        self._to_offload, self._previous = self._to_offload - 1, weakref.ref(run)
+        number = next(self._numbers)
+        if self._layers - self._plan.kept <= number < self._layers:
+            return layer(hidden, *others)
+        run = _LayerRun(lambda hidden: layer(hidden, *others), self._plan, number, self._previous)
+        self._previous = weakref.ref(run)
         parking = torch.autograd.graph.saved_tensors_hooks(run.keep, _fetch)
         with parking if run.offload else contextlib.nullcontext():
             output = checkpoint(run, hidden, use_reentrant=False)
@@ -46,11 +48,18 @@ def run_once(call: Call) -> tuple[Tensor, Tensor]:
     return call.run() if current is None else current.attend(call)
 
 
+def mlp_tiles() -> int:
+    """For the layer that is running."""
+    current = _current_run.get()
+    return 1 if current is None else current.mlp_tiles
+
+
 class _LayerRun:
     """One layer's forward, and what it keeps. It lives as long as the layer's part of the graph."""
 
-    def __init__(self, layer: Forward, offload: bool, previous: weakref.ref[_LayerRun] | None) -> None:
-        self._layer, self.offload, self._previous = layer, offload, previous
+    def __init__(self, layer: Forward, plan: LayerPlan, number: int, previous: weakref.ref[_LayerRun] | None) -> None:
+        self._layer, self._previous, self._keeps_attention = layer, previous, number >= plan.recomputed
+        self.offload, self.mlp_tiles = number < plan.offloaded, plan.mlp_tiles
         self.parked: list[Parked] = []
         self._results: list[list[Tensor | Parked]] = []
         self._replays: Iterator[list[Tensor | Parked]] | None = None
@@ -75,6 +84,8 @@ class _LayerRun:
             _current_run.reset(token)
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor]:
+        if not self._keeps_attention:
+            return call.run()
         if self._replays is not None:
             return call.replay(*map(_fetch, next(self._replays)))
         results = call.run()

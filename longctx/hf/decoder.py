@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from longctx.hf.checkpointing import Checkpointer
 from longctx.hf.documents import Documents
 from longctx.hf.fp8 import fp8_paused
 from longctx.hf.growing_cache import growing_in_place
+from longctx.hf.layer_plan import LayerPlan
 from longctx.hf.lora import fuse_lora
 from longctx.hf.masks import padding_of, real_tokens
-from longctx.hf.memory import layers_to_offload
-from longctx.hf.overrides import Forward, by_name
+from longctx.hf.memory import offloading_as_needed
+from longctx.hf.overrides import Forward, by_name, replacement_of
 from longctx.hf.padding import RightPadding
 from longctx.hf.rotary import RotaryForward, length_dependent_from
 from longctx.hf.support import refuse_packing
@@ -50,6 +51,7 @@ class DecoderForward:
     token_mixers: str | None
     offload: bool | None
     fp8_attention: bool
+    plan: LayerPlan = field(default_factory=LayerPlan)
 
     @torch.compiler.disable
     def __call__(self, decoder: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -120,12 +122,12 @@ class DecoderForward:
     @contextlib.contextmanager
     def _checkpointing(self, decoder: Any, checkpointed: list[Any], real: Tensor) -> Iterator[None]:
         """Installed for each pass: Trainer overwrites the checkpoint function, and generate() needs its cache."""
-        offloaded = len(checkpointed) if self.offload else 0
+        plan = self.plan._replace(offloaded=len(checkpointed)) if self.offload else self.plan
         if self.offload is None and checkpointed:
-            offloaded = layers_to_offload(decoder, decoder.config, len(checkpointed), real.numel(), real.device)
-            if offloaded:
+            plan = offloading_as_needed(decoder, plan, checkpointed, real.numel(), real.device)
+            if plan != self.plan:
                 say_once("activations do not all fit on the GPU; some wait in pinned host memory")
-        checkpointer = Checkpointer(offloaded)
+        checkpointer = Checkpointer(plan, len(checkpointed))
         for layer in checkpointed:
             layer._gradient_checkpointing_func = checkpointer
         modules = [] if checkpointed else [decoder, *self.layers]
@@ -171,9 +173,16 @@ class DecoderForward:
             self.rotary.lengths = None
 
 
+def follow_plan(model: Any, plan: LayerPlan) -> None:
+    """For a patched model. But for what is offloaded, all ranks must follow the same plan."""
+    forward = replacement_of(text_decoder(model))
+    assert isinstance(forward, DecoderForward)
+    forward.plan = plan
+
+
 def checkpoint_alone(layer: Forward, *args: Any) -> Any:
     """For a layer that is called outside its decoder."""
-    return Checkpointer(offloaded_layers=0)(layer, *args)
+    return Checkpointer(LayerPlan(), 1)(layer, *args)
 
 
 def _returns_cache(decoder: Any, arguments: dict[str, Any]) -> bool:

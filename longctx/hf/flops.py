@@ -16,11 +16,13 @@ class ModelFlops:
         lookups = set(decoder.get_input_embeddings().parameters())
         matrices = {p for p in decoder.parameters() if p not in lookups} | set(head.parameters())
         experts_per_token = getattr(config, "num_experts_per_tok", None)
-        self._per_token = 0.0
+        self.per_token = self.layers_forward = 0.0  # of the matrices, in a step and in the decoder's forward alone
+        in_head = set(head.parameters())
         for matrix in matrices:
             used = experts_per_token / len(matrix) if matrix.ndim == 3 and experts_per_token else 1
             # A frozen matrix needs two products, forward and to its input; one that trains needs a third.
-            self._per_token += matrix.numel() * used * (6 if matrix.requires_grad else 4)
+            self.per_token += matrix.numel() * used * (6 if matrix.requires_grad else 4)
+            self.layers_forward += 0 if matrix in in_head else 2 * matrix.numel() * used
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None)
         kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
@@ -29,8 +31,11 @@ class ModelFlops:
         self._layers = [(windows[kind], width) for kind, width in zip(kinds, widths, strict=False) if kind in windows]
 
     def __call__(self, lengths: np.ndarray) -> float:
+        return self.per_token * int(lengths.sum()) + self.attention(lengths)
+
+    def attention(self, lengths: np.ndarray) -> float:
         attention = 0.0
         for window, width in self._layers:
             reach = lengths if window is None else np.minimum(lengths, window)
             attention += 12 * width * float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())
-        return self._per_token * int(lengths.sum()) + attention
+        return attention

@@ -13,7 +13,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from longctx.hf.overrides import Forward, has_own_forward, override
+from longctx.hf.checkpointing import mlp_tiles
+from longctx.hf.overrides import Forward, has_own_forward, override, replacement_of
+from longctx.hf.tiling import tiled
 from longctx_kernels.layers import pointwise
 from longctx_kernels.layers.pointwise import Activation
 
@@ -71,7 +73,12 @@ def _as_mlp(module: Any) -> Forward | None:
 
 def _fused_mlp(activation: Activation, module: Any, _stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
     (x,) = *args, *kwargs.values()
-    return _mlp(module, x, activation, pointwise.gated)
+    mlp = functools.partial(_mlp, module, activation=activation, gated=pointwise.gated)
+    return mlp(x) if (tiles := mlp_tiles()) == 1 or not torch.is_grad_enabled() else tiled(mlp, x, tiles)
+
+
+def is_fused_mlp(module: nn.Module) -> bool:
+    return getattr(replacement_of(module), "func", None) is _fused_mlp
 
 
 def _mlp(module: Any, x: Tensor, activation: Activation, gated: Callable[..., Tensor]) -> Tensor:

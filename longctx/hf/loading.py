@@ -21,6 +21,7 @@ from longctx.hf.context import extend_context
 from longctx.hf.decoder import text_decoder
 from longctx.hf.fp8 import why_no_fp8_linear
 from longctx.hf.patch import patch
+from longctx.hf.quantised import four_bit_settings
 from longctx.hf.support import token_mixers_in_model
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.dispatch import choose_backend
@@ -60,16 +61,26 @@ def rehearse(recipe: Recipe, config: Any) -> Any:
 def load_model(recipe: Recipe, config: Any, device: torch.device) -> Any:
     """Frozen weights are in the recipe's dtype. Those that train are float32, or small updates would round away."""
     model = make_trainable(load_weights(recipe, config, device), recipe)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and not trains_in_16_bits(recipe, name, parameter):
             parameter.data = parameter.data.float()
     return patch_for_training(model, recipe)
 
 
+def trains_in_16_bits(recipe: Recipe, name: str, parameter: nn.Parameter) -> bool:
+    """The 8-bit optimizer rounds stochastically instead. At odd sizes its moments take the weight's own dtype."""
+    large = parameter.ndim > 1 and parameter.numel() >= 4096 and parameter.numel() % 256 == 0
+    rounds = recipe.optim == "adamw_torch_8bit" and recipe.dtype == "bfloat16"
+    return rounds and large and parameter.requires_grad and ".lora_" not in name
+
+
 def load_weights(recipe: Recipe, config: Any, device: torch.device | None = None) -> Any:
     """The stock model."""
+    options: dict[str, Any] = {"dtype": _dtype(recipe), "trust_remote_code": recipe.trust_remote_code}
+    if recipe.load_in_4bit:
+        options["quantization_config"] = four_bit_settings(skeleton(recipe, config), recipe, _dtype(recipe))
+        config = copy.deepcopy(config)  # which would otherwise tell final/ that it is quantised
     set_seed(recipe.seed)
-    options = {"dtype": _dtype(recipe), "trust_remote_code": recipe.trust_remote_code}
     if recipe.random_init:
         with device or contextlib.nullcontext(), blaming(f"cannot make random weights on engine {recipe.engine}"):
             return AutoModelForCausalLM.from_config(config, **options)

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from longctx.config import UserError
+from longctx.hf.capacity import GIB, own_host_room
+
 # PyTorch rounds a pinned allocation up to a power of two, so tensors are cut into pages that already are one.
 PAGE_BYTES = 2**24
 
@@ -20,11 +23,16 @@ class HostPool:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.free_pages: list[Tensor] = []
-        self.total_bytes = 0
+        self.total_bytes, self.limit = 0, own_host_room()
 
     def take_page(self) -> Tensor:
         if self.free_pages:
             return self.free_pages.pop()
+        if self.total_bytes + PAGE_BYTES > self.limit:  # the system would kill the process without a word
+            raise UserError(
+                f"offloaded activations need more than this process's {self.limit / GIB:.1f} GiB of host memory; "
+                "use fewer tokens in a pass, or leave offload_activations unset"
+            )
         self.total_bytes += PAGE_BYTES
         return torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self.stream is not None)
 

@@ -18,9 +18,8 @@ def shrunken(config: Any) -> Any:
     for name, limit in _AT_MOST.items():
         if isinstance(value := getattr(text, name, None), int):
             setattr(text, name, min(value, limit))
-    for name, value in list(vars(text).items()):
-        if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter_noise", name):
-            setattr(text, name, 0.0)
+    for name in dropouts(text):
+        setattr(text, name, 0.0)
     if getattr(text, "head_dim", None):  # otherwise the head dim follows from the hidden size
         text.hidden_size = min(text.hidden_size, 8 * text.num_attention_heads)
     kinds = list(dict.fromkeys(getattr(text, "layer_types", None) or ()))
@@ -36,6 +35,12 @@ def shrunken(config: Any) -> Any:
     if (vision := getattr(config, "vision_config", None)) is not None:
         vision.num_hidden_layers = 1
     return config
+
+
+def dropouts(config: Any) -> list[str]:
+    """The names of those that are on."""
+    named = (name for name in vars(config) if re.search("dropout|pdrop|layerdrop|jitter_noise", name))
+    return [name for name in named if isinstance(value := vars(config)[name], float) and value]
 
 
 def _take_sizes_by_layer_type(text: Any) -> dict[str, dict[str, Any]]:

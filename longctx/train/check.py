@@ -18,9 +18,12 @@ from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.data.sources import Files
 from longctx.data.steps import Steps
+from longctx.hf.decoder import follow_plan
+from longctx.hf.layer_plan import LayerPlan
 from longctx.hf.loading import attention_backend, load_config, make_trainable, rehearse
 from longctx.hf.shrink import shrunken
 from longctx.train.engines import engine_class
+from longctx.train.plan.fit import wanted_by
 from longctx.train.settings import resolved
 from longctx.train.world import World
 
@@ -33,10 +36,10 @@ LEARNING_RATE = 1024.0
 def check(recipe: Recipe) -> None:
     recipe = resolved(recipe)
     config = load_config(recipe)
-    rehearse(recipe, config)
+    wanted = wanted_by(recipe, rehearse(recipe, config))
     with World(recipe, config) as world, tempfile.TemporaryDirectory() as folder:
-        if recipe.fp8_attention or recipe.fp8_linear:
-            world.accelerator.print("FP8 is off for this check, since its rounding would hide a fault.")
+        if recipe.fp8_attention or recipe.fp8_linear or recipe.load_in_4bit:
+            world.accelerator.print("FP8 and 4 bits are off for this check, since their rounding would hide a fault.")
         config = shrunken(config)
         vocab = config.get_text_config().vocab_size
         set_seed(recipe.seed)  # every rank writes the same model and rows for itself
@@ -49,6 +52,7 @@ def check(recipe: Recipe) -> None:
         recipe = dataclasses.replace(
             recipe, model_name_or_path=folder, random_init=False, max_length=min(recipe.max_length, ROW), max_steps=1,
             optim="sgd", weight_decay=0.0, max_grad_norm=0.0, lora_dropout=0.0, fp8_attention=False, fp8_linear=False,
+            load_in_4bit=False,
         )  # fmt: skip
         rows = recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * world.parallel.data_size
         documents = _random_documents(rows, recipe.max_length, vocab)
@@ -59,6 +63,7 @@ def check(recipe: Recipe) -> None:
         (step,) = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
 
         engine = engine_class(recipe)(recipe, copy.deepcopy(config), world)
+        follow_plan(engine.model, LayerPlan(bool(wanted.kept), 0, bool(wanted.recomputed), wanted.mlp_tiles or 1))
         before = _weights(engine.whole_model())
         loss = engine.take(step, LEARNING_RATE)["loss"]
         after = _weights(engine.whole_model())

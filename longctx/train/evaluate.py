@@ -26,6 +26,7 @@ def evaluate(recipe: Recipe, flags: Container[str]) -> None:
     if not model_was_named and (folder / UNFINISHED).exists():
         raise UserError(f"the run in {folder} is unfinished; finish it, or name a model with --model_name_or_path")
     changes = {key.name: key.default for key in dataclasses.fields(recipe) if key.name.startswith("lora_")}
+    changes |= {"load_in_4bit": False}
     if trained:
         changes |= {"model_name_or_path": str(folder / "final"), "random_init": False}
         changes |= {

@@ -8,6 +8,7 @@ from longctx.data import report
 from longctx.data.sources import find_sources
 from longctx.data.steps import Steps
 from longctx.eval.suite import Suite, headline, write_results
+from longctx.hf.decoder import follow_plan
 from longctx.hf.export import export
 from longctx.hf.flops import ModelFlops
 from longctx.hf.loading import load_config, rehearse
@@ -18,6 +19,7 @@ from longctx.train.inputs import load_encoder, training_data
 from longctx.train.metrics import Meter
 from longctx.train.optimizer import schedule
 from longctx.train.output import RunFolder
+from longctx.train.plan.training import TrainingPlan
 from longctx.train.progress import progress_display
 from longctx.train.settings import resolved
 from longctx.train.stopping import Stopper
@@ -32,7 +34,8 @@ def train(recipe: Recipe) -> int:
         found = find_sources(recipe)
         held_out = find_sources(recipe, "eval_dataset") if recipe.eval_dataset else []
         config = load_config(recipe)
-        flops = ModelFlops(rehearse(recipe, config))
+        weightless = rehearse(recipe, config)
+        flops, plan = ModelFlops(weightless), TrainingPlan(recipe, config, weightless)
         encoder = load_encoder(recipe, config)
         suite = Suite(recipe, held_out, encoder) if held_out or recipe.eval_steps else None
         mix = training_data(found, encoder, recipe)
@@ -41,7 +44,9 @@ def train(recipe: Recipe) -> int:
             steps = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
             world.accelerator.print(_introduction(recipe, steps, suite, world))
             checkpoints = Checkpoints(recipe, folder, world, identity(recipe, config, steps))
+            layers = plan.agreed(world)
             engine = engine_class(recipe)(recipe, config, world)
+            follow_plan(engine.model, layers)
             checkpoints.restore(engine)
 
             stopper.training_begins()

@@ -9,15 +9,19 @@ import psutil
 import torch
 
 from longctx.data.steps import Step
+from longctx.hf.capacity import GIB
 from longctx.hf.flops import ModelFlops
 from longctx.hf.offload import host_pool
 
-GIB = 2**30
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that a GPU's own contains counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312,
     "L40S": 362, "RTX 4090": 165,
 }  # fmt: skip
+
+
+def peak_tflops(gpu_name: str) -> int | None:
+    return next((peak for model, peak in PEAK_TFLOPS.items() if model in gpu_name), None)
 
 
 class Meter:
@@ -26,8 +30,7 @@ class Meter:
     def __init__(self, flops: ModelFlops, device: torch.device, ranks: int) -> None:
         self._flops, self._ranks = flops, ranks
         self._gpu = device if device.type == "cuda" else None
-        name = torch.cuda.get_device_name(self._gpu) if self._gpu else ""
-        self._peak_tflops = next((peak for model, peak in PEAK_TFLOPS.items() if model in name), None)
+        self._peak_tflops = peak_tflops(torch.cuda.get_device_name(self._gpu)) if self._gpu else None
         self._restart()
 
     def _restart(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,8 +22,21 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     groups = [group for group in groups if group["params"]]
     if recipe.optim == "sgd":
         return torch.optim.SGD(groups, recipe.learning_rate)
+    if recipe.optim == "adamw_torch_8bit":
+        return _adamw_8bit(groups, recipe)
     fused = recipe.optim == "adamw_torch_fused" or None
     return torch.optim.AdamW(groups, recipe.learning_rate, (recipe.adam_beta1, recipe.adam_beta2), fused=fused)
+
+
+def _adamw_8bit(groups: list[dict[str, Any]], recipe: Recipe) -> torch.optim.Optimizer:
+    from torchao.optim import AdamW8bit
+
+    betas = recipe.adam_beta1, recipe.adam_beta2
+    optimizer = AdamW8bit(groups, recipe.learning_rate, betas, bf16_stochastic_round=True)
+    for weight in (weight for group in groups for weight in group["params"]):  # now, for a checkpoint to fill
+        moments = {moment: optimizer._new_buffer(weight.detach(), signed=moment == "exp_avg") for moment in MOMENTS}
+        optimizer.state[weight] = {"step": torch.tensor(0.0), **moments}
+    return optimizer
 
 
 def whole_shape(parameter: nn.Parameter) -> list[int]:

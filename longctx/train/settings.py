@@ -14,19 +14,28 @@ from longctx.config import Recipe, UserError
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 
 
-def resolved(recipe: Recipe) -> Recipe:
-    """The recipe with what `accelerate launch` and a DeepSpeed file ask for, and no engine or dtype left open."""
+def resolved(recipe: Recipe, planning: bool = False) -> Recipe:
+    """The recipe with what `accelerate launch` and a DeepSpeed file ask for, and no engine or dtype left open.
+
+    A plan is for a machine with a GPU, and with whatever packages the run needs.
+    """
     recipe = _agreed(recipe, "the launcher", _launcher_keys())
     if recipe.deepspeed is not None:
         recipe = _agreed(recipe, recipe.deepspeed, _deepspeed_keys(recipe.deepspeed))
-    default_dtype = "bfloat16" if torch.cuda.is_available() else "float32"
+    default_dtype = "bfloat16" if planning or torch.cuda.is_available() else "float32"
     recipe = _agreed(recipe, "", {"engine": recipe.engine or "ddp", "dtype": recipe.dtype or default_dtype})
     if recipe.offload_parameters and recipe.engine not in ("fsdp", "zero3"):
         raise UserError(f"offload_parameters needs engine fsdp or zero3, not {recipe.engine}")
     if recipe.offload_optimizer and recipe.engine == "ddp":
         raise UserError("offload_optimizer needs engine fsdp, zero1, zero2 or zero3")
-    if str(recipe.engine).startswith("zero") and importlib.util.find_spec("deepspeed") is None:
-        raise UserError(f"engine {recipe.engine} needs DeepSpeed: pip install deepspeed")
+    needs = {
+        "deepspeed": str(recipe.engine).startswith("zero") and f"engine {recipe.engine} needs DeepSpeed",
+        "torchao": recipe.optim == "adamw_torch_8bit" and "optim adamw_torch_8bit needs torchao",
+        "bitsandbytes": recipe.load_in_4bit and "load_in_4bit needs bitsandbytes",
+    }
+    for package, message in needs.items():
+        if message and not planning and importlib.util.find_spec(package) is None:
+            raise UserError(f"{message}: pip install {package}")
     return recipe
 
 

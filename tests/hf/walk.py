@@ -14,9 +14,13 @@ import torch
 import torch.distributed as dist
 
 import longctx
+from longctx.config import Recipe
 from longctx.hf import memory
-from longctx.hf.decoder import text_decoder
+from longctx.hf.decoder import decoder_layers, text_decoder
 from longctx.hf.flops import ModelFlops
+from longctx.hf.layer_plan import LayerPlan
+from longctx.train.plan.fit import fit
+from longctx.train.plan.hardware import Hardware
 from tests.hf.families import tiny_family
 from tests.hf.models import BATCHES, assert_same_gradients, each_alone, gradients, packed, random_documents, real
 from tests.parallel.ranks import on_ranks
@@ -142,9 +146,13 @@ class _Trial:
     def estimates(self):
         """On a GPU each training step reads the model's sizes, to decide what to offload and to report MFU."""
         decoder = text_decoder(self.model)
-        with mock.patch.object(memory, "_available_bytes", return_value=0):
-            assert memory.layers_to_offload(decoder, decoder.config, 3, 100, torch.device("cuda")) == 3
+        layers = decoder_layers(decoder) or [decoder]
+        with mock.patch.object(memory, "gpu_memory", return_value=0):
+            plan = memory.offloading_as_needed(decoder, LayerPlan(), layers, 100, torch.device("cuda"))
+        assert plan.offloaded == len(layers)
         assert ModelFlops(self.model)(np.array([9])) > 0
+        recipe = Recipe(model_name_or_path="tiny", engine="ddp", max_length=100)
+        assert fit(recipe, self.model, Hardware.of(recipe)).fits
 
     def _stock_step(self, batch):
         labels = batch["input_ids"].masked_fill(~real(batch), -100)

@@ -113,9 +113,13 @@ def _summed_loss(logits: Tensor, targets: Tensor, logit_map: LogitMap) -> Tensor
     return functional.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
 
 
-def _chunks(tokens: int, vocab: int) -> Iterator[slice]:
+def chunk_rows(tokens: int, vocab: int) -> int:
     rows = max(min(tokens // 8, MAX_CHUNK_LOGITS // vocab), 1)
-    rows -= rows % 128 if rows > 128 else 0
+    return rows - (rows % 128 if rows > 128 else 0)
+
+
+def _chunks(tokens: int, vocab: int) -> Iterator[slice]:
+    rows = chunk_rows(tokens, vocab)
     return (slice(first, first + rows) for first in range(0, max(tokens, 1), rows))
 
 

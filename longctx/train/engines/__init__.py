@@ -4,10 +4,13 @@ from longctx.config import Recipe
 from longctx.train.engines.base import Engine
 from longctx.train.engines.ddp import Ddp
 from longctx.train.engines.fsdp import Fsdp
+from longctx.train.engines.low_bit import LowBit
 from longctx.train.engines.zero import Zero
 
 __all__ = ["Ddp", "Engine", "Fsdp", "engine_class"]
 
 
 def engine_class(recipe: Recipe) -> type[Engine]:
+    if recipe.optim == "adamw_torch_8bit":
+        return LowBit
     return {"ddp": Ddp, "fsdp": Fsdp}.get(str(recipe.engine), Zero)

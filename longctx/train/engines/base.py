@@ -46,7 +46,7 @@ class Engine(ABC):
         losses = [self._accumulate(inputs, weight, inputs is batches[-1][0]) for inputs, weight in batches]
         loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = group["lr"].fill_(learning_rate) if isinstance(group["lr"], Tensor) else learning_rate
         grad_norm = self._update() if math.isfinite(loss) else math.nan
         if not math.isfinite(grad_norm):
             raise UserError(
@@ -191,6 +191,7 @@ def _explaining_memory(inputs: dict[str, Any]) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise UserError(
-            f"the GPU ran out of memory on {inputs['input_ids'].numel()} tokens; set offload_activations, "
-            "lora_r, engine or sequence_parallel_size, or lower max_length or per_device_train_batch_size"
+            f"the GPU ran out of memory on {inputs['input_ids'].numel()} tokens. Set gpu_memory_gib below the "
+            "GPU's own, so that the plan saves more or says what would fit; or set kept_layers 0, offload_activations "
+            "and mlp_tiles 8, or lower max_length or per_device_train_batch_size"
         ) from None

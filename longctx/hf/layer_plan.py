@@ -1,0 +1,102 @@
+"""What each layer keeps for the backward, what that costs in memory, and the fastest choice that fits."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+TILES = 8  # with more, attention's backward would still set the peak
+MARGIN = 1.3  # on estimated sizes, wherever caution costs little speed
+
+
+class LayerPlan(NamedTuple):
+    """By default a layer keeps its input and its attention's result on the GPU, and recomputes the rest."""
+
+    kept: int = 0  # the last layers keep everything
+    offloaded: int = 0  # the first ones, which the backward needs last, keep theirs on the host
+    recomputed: int = 0  # the first ones keep only their input, and so run attention twice
+    mlp_tiles: int = 1  # in the layers that recompute
+
+
+class Wanted(NamedTuple):
+    """The choices that are already made."""
+
+    kept: int | None = None
+    offload: bool | None = None
+    recomputed: int | None = None
+    mlp_tiles: int | None = None
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes, in one forward and backward pass."""
+
+    layers: int
+    input: float  # of a layer
+    attention: float  # its result
+    rest: float  # of what a layer saves when it recomputes nothing
+    in_attention: float  # alive in a layer's backward while attention's runs
+    around_mlp: float  # the same, beside the MLP's
+    in_mlp: float  # the part of which tiles divide
+    loss: float
+    first_gradients: float = 0  # that exist from the backward's start, beside the loss's own
+    layer_gradients: float = 0  # that each layer's backward adds
+
+    def on_host(self, plan: LayerPlan) -> float:
+        return sum(self._saved(plan, layer) for layer in range(plan.offloaded))
+
+    def on_gpu(self, plan: LayerPlan) -> float:
+        """The peak, which comes in the loss or in some layer's backward."""
+        peak = resident = arriving = 0.0
+        for layer in range(self.layers):
+            tiles = 1 if layer >= self.layers - plan.kept else plan.mlp_tiles
+            working = self.input + self.attention + max(self.in_attention, self.around_mlp + self.in_mlp / tiles)
+            gradients = self.first_gradients + (self.layers - layer) * self.layer_gradients
+            peak = max(peak, resident + arriving + working + gradients)
+            saved = self._saved(plan, layer)
+            resident, arriving = (resident, saved) if layer < plan.offloaded else (resident + saved, 0)
+        return max(peak, resident + self.loss)
+
+    def with_margin(self) -> Costs:
+        estimated = ("rest", "in_attention", "around_mlp", "in_mlp")
+        return replace(self, **{name: MARGIN * getattr(self, name) for name in estimated})
+
+    def most_offloaded(self, plan: LayerPlan, host_room: float) -> LayerPlan:
+        counts = range(1, self.layers - plan.kept + 1)
+        fitting = bisect.bisect(counts, host_room, key=lambda count: self.on_host(plan._replace(offloaded=count)))
+        return plan._replace(offloaded=fitting)
+
+    def least_offloaded(self, plan: LayerPlan, gpu_room: float) -> LayerPlan:
+        """No more than `plan` offloads."""
+        plans = [plan._replace(offloaded=count) for count in range(plan.offloaded)]
+        return next((fewer for fewer in plans if self.on_gpu(fewer) <= gpu_room), plan)
+
+    def _saved(self, plan: LayerPlan, layer: int) -> float:
+        if layer >= self.layers - plan.kept:
+            return self.input + self.attention + self.rest
+        return self.input + (0 if layer < plan.recomputed else self.attention)
+
+
+def choose(costs: Costs, gpu_room: float, host_room: float, wanted: Wanted) -> LayerPlan:
+    """The fastest plan that fits, or else the most frugal. Offloading costs least, then tiles, then attention."""
+    cautious, others = costs.with_margin(), costs.layers - (wanted.kept or 0)
+    for recomputed in range(others + 1) if wanted.recomputed is None else [wanted.recomputed]:
+        for tiles in [wanted.mlp_tiles] if wanted.mlp_tiles else [1, TILES]:
+            plan = LayerPlan(wanted.kept or 0, others if wanted.offload else 0, recomputed, tiles)
+            plan = costs.most_offloaded(plan, host_room) if wanted.offload is None else plan
+            if cautious.on_gpu(plan) <= gpu_room and costs.on_host(plan) <= host_room:
+                return _relaxed(cautious, plan, gpu_room, wanted)
+        if costs.on_gpu(plan) <= gpu_room and costs.on_host(plan) <= host_room:
+            break
+    return plan
+
+
+def _relaxed(costs: Costs, plan: LayerPlan, gpu_room: float, wanted: Wanted) -> LayerPlan:
+    """Spends the room that is left: on fewer transfers, and then on less recomputing."""
+    if wanted.offload is None:
+        plan = costs.least_offloaded(plan, gpu_room)
+    if wanted.kept is None and plan.offloaded == 0 and plan.mlp_tiles == 1:
+        counts = range(1, costs.layers - plan.recomputed + 1)
+        plan = plan._replace(kept=bisect.bisect(counts, gpu_room, key=lambda n: costs.on_gpu(plan._replace(kept=n))))
+    return plan

@@ -1,0 +1,80 @@
+"""The memory of weights, gradients and the optimizer on one rank, as each engine lays them out."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from longctx.config import Recipe
+from longctx.hf.decoder import decoder_layers, text_decoder
+from longctx.hf.loading import trains_in_16_bits
+from longctx.hf.quantised import BYTES_PER_WEIGHT, quantisable
+
+_MOMENT_BYTES = {"sgd": 0.0, "adamw_torch_8bit": 2 + 8 / 256}
+_ZERO_BUCKET, _ZERO_LIVE = 5e8, 1e9  # DeepSpeed's defaults, in values
+
+
+class Parts(NamedTuple):
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    buffers: float = 0  # gathered or cast weights, and gradients on their way
+
+
+class State(NamedTuple):
+    gpu: Parts
+    host: Parts
+    in_step: float  # more on the GPU while the optimizer steps, when the activations are gone
+    in_export: float  # more on one machine's host while `final/` is written
+    layer_casts: float  # 16-bit copies of a layer's weights, which one that recomputes nothing saves
+    layers_share: float  # of the gradients
+
+
+def state_of(recipe: Recipe, model: Any, ranks: int) -> State:
+    size, layers = 4 if recipe.dtype == "float32" else 2, decoder_layers(text_decoder(model))
+    trained, everything = _count(p for p in model.parameters() if p.requires_grad), _count(model.parameters())
+    in_layers = {p for layer in layers for p in layer.parameters()}
+    largest_layer = max((_count(layer.parameters()) for layer in layers), default=0)
+    outside, frozen, share = everything - _count(in_layers), everything - trained, trained / everything
+    moments, casts = _MOMENT_BYTES.get(recipe.optim, 8.0), 0.0
+    gathered, host, in_export = False, Parts(), 4.0 * trained + size * frozen
+
+    if recipe.engine == "ddp":
+        narrow = _count(p for name, p in model.named_parameters() if trains_in_16_bits(recipe, name, p))
+        packed = _count(linear.weight for linear in quantisable(model, recipe)) if recipe.load_in_4bit else 0
+        gradients = 4.0 * trained - 2 * narrow
+        weights = gradients + size * (frozen - packed) + BYTES_PER_WEIGHT * packed
+        casts = 0 if narrow or size == 4 else size * share * largest_layer
+        unpacked = size * largest_layer if packed else 0
+        gpu = Parts(weights, gradients, moments * trained, 2 * casts + unpacked + (gradients if ranks > 1 else 0))
+        gathered = recipe.load_in_4bit
+    elif recipe.engine == "fsdp":
+        # The outermost unit and two layers are whole at once, and one unit's gradient is reduced in float32.
+        buffers = size * (outside * (1 + share) + 3 * largest_layer) + 4 * share * max(outside, largest_layer)
+        gpu = Parts((4 * trained + size * frozen) / ranks, 4 * trained / ranks, moments * trained / ranks, buffers)
+        if recipe.offload_optimizer or recipe.offload_parameters:
+            gpu, host = Parts(buffers=buffers), gpu._replace(buffers=0)
+        gathered = True
+    else:
+        stage, gathered = int(str(recipe.engine)[-1]), True
+        buffers = 2 * size * min(_ZERO_BUCKET, trained) + (size * min(_ZERO_LIVE, everything) if stage == 3 else 0)
+        weights, gradients = (
+            size * everything / (ranks if stage == 3 else 1),
+            size * trained / (ranks if stage > 1 else 1),
+        )
+        gpu = Parts(weights, gradients, (4 + moments) * trained / ranks, buffers)
+        if recipe.offload_optimizer:
+            host = Parts(gradients=4 * trained / ranks, optimizer=gpu.optimizer)
+            gpu = gpu._replace(gradients=gradients if stage == 1 else 0, optimizer=0)
+        if recipe.offload_parameters:
+            gpu, host = gpu._replace(weights=0), host._replace(weights=weights)
+
+    # ZeRO widens its gradients for the step, and PyTorch's unfused AdamW makes one temporary of each weight.
+    copies = str(recipe.engine).startswith("zero") + (recipe.optim == "adamw_torch")
+    in_step = 0 if host.optimizer else copies * 4 * trained / (1 if recipe.engine == "ddp" else ranks)
+    layers_share = _count(p for p in in_layers if p.requires_grad) / max(trained, 1)
+    return State(gpu, host, in_step, in_export if gathered and recipe.save_final else 0, casts, layers_share)
+
+
+def _count(parameters: Iterable[Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters)

@@ -1,0 +1,202 @@
+"""The plan: its figures against real allocations, its choices, and its refusals."""
+
+import dataclasses
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from longctx.cli import main
+from longctx.config import Recipe, UserError
+from longctx.hf import capacity, offload
+from longctx.hf.capacity import GIB
+from longctx.hf.decoder import follow_plan
+from longctx.hf.layer_plan import TILES, Costs, LayerPlan, Wanted, choose
+from longctx.hf.loading import load_model, rehearse
+from longctx.recipe_files import shipped_recipes
+from longctx.train.optimizer import build_optimizer, create_moments
+from longctx.train.plan.fit import fit
+from longctx.train.plan.hardware import Hardware
+from tests.hf.models import tiny_config
+from tests.train.allocations import Allocations, as_on_an_h100
+from tests.train.runs import flags
+
+LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+LLAMA_8B = LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32}
+SHAPES = {
+    "70b": LLAMA | {
+        "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80,
+    },
+    "qwen3": LLAMA_8B | {
+        "model_type": "qwen3", "vocab_size": 151936, "intermediate_size": 12288, "num_hidden_layers": 36,
+        "max_position_embeddings": 32768,
+    },
+    "llama": LLAMA_8B,
+    "quickstart": {
+        "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 30, "max_position_embeddings": 8192,
+    },
+}  # fmt: skip
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """A command on a model of which there is only the config."""
+
+    def run(*words, shape=LLAMA_8B, **keys):
+        (tmp_path / "config.json").write_text(json.dumps(shape))
+        keys = {"model_name_or_path": tmp_path, "gpu_memory_gib": 79.1, "host_memory_gib": 128} | keys
+        status = main([*words, *flags(**keys)])
+        printed = capsys.readouterr()
+        return status, printed.out + printed.err
+
+    return run
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_fits_the_hardware_that_it_names(run, name):
+    summary = shipped_recipes()[name].read_text().splitlines()[0]
+    gpu, host = (
+        (23.5, 64) if "24 GB" in summary or "quickstart" in name else (79.1, 1024 if "eight" in summary else 128)
+    )
+    shape = next(shape for word, shape in SHAPES.items() if word in name)
+    status, printed = run("plan", name, shape=shape, gpu_memory_gib=gpu, host_memory_gib=host)
+    assert status == 0, printed
+    assert "attend twice" not in printed
+
+
+def test_the_peaks_measured_on_an_h100(run):
+    rows = map(json.loads, (Path(__file__).parents[2] / "docs/data/train.jsonl").read_text().splitlines())
+    for row in (row for row in rows if row["stack"] == "longctx"):
+        _, printed = run("plan", lora_r=16, max_length=row["tokens"], kept_layers=0)
+        gpu, host = map(float, re.search(r"peak +(\S+) +(\S+)", printed).groups())
+        assert (gpu, host) == pytest.approx((row["peak_gib"], row["host_activations_gib"]), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "shape"),
+    [
+        ("llama", {"lora_r": 2, "kept_layers": 2}, {}),
+        ("llama", {"offload_activations": True, "optim": "adamw_torch_8bit", "gradient_accumulation_steps": 2}, {}),
+        ("qwen3", {"recomputed_layers": 3, "mlp_tiles": 8}, {"num_attention_heads": 4}),
+        ("gemma3", {"lora_r": 2, "kept_layers": 1}, {"layer_types": ["full_attention"] * 4}),
+        (
+            "gpt2",
+            {"lora_r": 2},
+            {"attn_pdrop": 0.0, "n_inner": 1024, "intermediate_size": 1024, "num_key_value_heads": 2},
+        ),
+        ("qwen3_moe", {"lora_r": 2, "lora_target_modules": "q_proj"}, {"moe_intermediate_size": 512}),
+    ],
+)
+def test_the_peak_is_that_of_a_steps_allocations(family, keys, shape):
+    pytest.importorskip("triton")
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = tiny_config(
+        family, **sizes | shape, head_dim=128, num_hidden_layers=4, vocab_size=2048, max_position_embeddings=4096
+    )
+    recipe = Recipe(model_name_or_path="tiny", random_init=True, dtype="bfloat16", engine="ddp", max_length=4096)
+    recipe = dataclasses.replace(recipe, **{"kept_layers": 0} | keys)
+    plan = fit(recipe, rehearse(recipe, config), Hardware.of(recipe))
+
+    model, tokens, allocations = (
+        load_model(recipe, config, torch.device("cpu")),
+        torch.ones(1, 4096).long(),
+        Allocations(),
+    )
+    follow_plan(model, plan.layers)
+    optimizer = build_optimizer(model, recipe)
+    for weight in (p for p in model.parameters() if p.requires_grad and p not in optimizer.state):
+        create_moments(optimizer, weight, 1)
+    moments = [getattr(t, "codes", t) for state in optimizer.state.values() for t in state.values()]
+    allocations.add([*model.parameters(), *moments])
+    with as_on_an_h100(), allocations:
+        for _ in range(recipe.gradient_accumulation_steps):
+            with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+                loss = model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+    assert plan.gpu_peak == pytest.approx(allocations.peak, rel=0.1)
+
+
+def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
+    for rng in map(random.Random, range(40)):
+        costs, host = Costs(6, *(rng.uniform(1, 9) for _ in range(7)), 2, rng.random()), rng.uniform(0, 50)
+        every = [LayerPlan(0, o, r, t) for o in range(7) for r in range(7) for t in (1, TILES)]
+        least = min(costs.on_gpu(plan) for plan in every if costs.on_host(plan) <= host)
+        plans = [choose(costs, least * share, host, Wanted()) for share in (1, 1.1, 1.3, 2, 4, 99)]
+        for plan, share in zip(plans, (1, 1.1, 1.3, 2, 4, 99), strict=True):
+            assert costs.on_gpu(plan) <= least * share
+            assert costs.on_host(plan) <= host
+        slowness = [(plan.recomputed, -plan.kept) for plan in plans]
+        assert slowness == sorted(slowness, reverse=True)
+        assert plans[-1] == LayerPlan(kept=6)
+        assert choose(costs, least, host, Wanted(1, False, 2, 3)) == LayerPlan(1, 0, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause", "remedy"),
+    [
+        ({}, "on each GPU", "--optim adamw_torch_8bit"),
+        ({"engine": "zero3", "offload_optimizer": True}, "on the host", "--optim adamw_torch_8bit"),
+        ({"lora_r": 8, "gpu_memory_gib": 20, "max_length": 65536}, "on each GPU", "--load_in_4bit true"),
+        ({"lora_r": 8, "kept_layers": 20}, "on each GPU", "--kept_layers null"),
+    ],
+)
+def test_a_refusal_names_settings_that_fit(run, keys, cause, remedy):
+    keys = {"max_length": 131072} | keys
+    status, printed = run("plan", **keys)
+    assert status == 1
+    assert cause in printed
+    assert remedy in printed
+    for words in printed.split("would fit: ")[1].split(";"):
+        names, values = words.replace("--", "").split()[::2], words.split()[1::2]
+        assert run("plan", **keys | dict(zip(names, values, strict=True)))[0] == 0
+
+
+def test_the_longest_context_fits_and_the_next_does_not(run):
+    keys = {"lora_r": 8, "gpu_memory_gib": 40, "host_memory_gib": 32, "rope_theta": 1e7}
+    longest = int(re.search(r"fits is (\S+) tokens", run("plan", **keys)[1])[1].replace(",", ""))
+    assert [run("plan", max_length=length, **keys)[0] for length in (longest, longest + 1024)] == [0, 1]
+
+
+def test_training_is_refused_before_any_weight_or_row_is_read(run, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("not even JSON")
+    status, printed = run("train", dataset=tmp_path / "rows.jsonl", output_dir=tmp_path / "run", dtype="bfloat16")
+    assert status == 1
+    assert "does not fit" in printed
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"kept_layers": 30, "recomputed_layers": 3}, "32 layers"),
+        ({"mlp_tiles": 2, "shape": {"model_type": "gpt2"}, "max_length": 1024}, "mlp_tiles needs"),
+        ({"optim": "adamw_torch_8bit", "engine": "fsdp"}, "needs engine ddp"),
+        ({"load_in_4bit": True}, "needs lora_r"),
+        ({"sequence_parallel_size": 3, "num_processes": 4}, "must divide"),
+    ],
+)
+def test_bad_keys_are_named(run, keys, named):
+    status, printed = run("plan", **keys)
+    assert status == 1
+    assert named in printed
+
+
+def test_the_pinned_pool_keeps_to_its_share_of_a_containers_limit(tmp_path, monkeypatch):
+    (tmp_path / "job/step").mkdir(parents=True)
+    for name, text in {
+        "own": "0::/job/step\n",
+        "job/step/memory.max": "max\n",
+        "job/memory.max": f"{GIB // 4}\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(capacity, "CGROUPS", tmp_path)
+    monkeypatch.setattr(capacity, "OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    pool = offload.HostPool(torch.device("cpu"))
+    for _ in range(3):
+        pool.take_page()
+    with pytest.raises(UserError, match="host memory"):
+        pool.take_page()
