@@ -1,5 +1,6 @@
 """The processes of a run: joining them, and stopping them all when one fails."""
 
+import atexit
 import contextlib
 import os
 import socket
@@ -103,6 +104,8 @@ class World(contextlib.ExitStack):
 
     def leave(self) -> None:
         if dist.is_initialized():
+            # If DDP held the last reference, it would wait for gloo's threads with the GIL that they need to finish.
+            atexit.register(lambda group: None, dist.group.WORLD)
             dist.destroy_process_group()
 
 

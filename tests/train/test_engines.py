@@ -1,6 +1,8 @@
 """Each engine, on gloo ranks, takes the step that the stock model takes in one process on each document alone."""
 
+import faulthandler
 import os
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -154,6 +156,23 @@ def test_check_fails_when_the_gradient_is_wrong(base, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "attention backend" in printed.out
     assert "the check failed" in printed.err
+
+
+def leave_with_a_collective_under_way(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    time.sleep(rank / 2)
+    dist.all_reduce(torch.ones(3), async_op=True)
+    World.leave(None)
+    faulthandler.dump_traceback_later(20, exit=True)
+    del model
+    time.sleep(1)
+    Path(folder, f"{rank}.done").touch()
+
+
+def test_freeing_ddp_after_leaving_does_not_hang(tmp_path):
+    in_processes(2, leave_with_a_collective_under_way, tmp_path)
+    assert len(list(tmp_path.glob("*.done"))) == 2
 
 
 def second_rank_fails(keys, folder):
