@@ -52,8 +52,8 @@ def _mlp_width(config: Any) -> float:
     widths = [getattr(config, name, None) for name in ("intermediate_size", "moe_intermediate_size")]
     width, expert_width = (max(width) if isinstance(width, list) else width for width in widths)
     width = width or 4 * config.hidden_size
-    copies = 10 if hasattr(config, "swiglu_limit") else 5.5  # a clamped activation takes more steps
-    return max(width, _experts_per_token(config) * (copies * (expert_width or width) + 4.5 * config.hidden_size) / 5)
+    copies = 10 if hasattr(config, "swiglu_limit") else 5.3  # a clamped activation takes more steps
+    return max(width, _experts_per_token(config) * (copies * (expert_width or width) + 3 * config.hidden_size) / 5)
 
 
 def offloading_as_needed(
