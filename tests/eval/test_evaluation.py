@@ -71,7 +71,13 @@ def test_evaluating_changes_nothing_of_the_training(tmp_path, keys, rows):
 
 
 @pytest.mark.parametrize(
-    ("engine", "ranks", "sharing"), [("ddp", 3, 3), ("fsdp", 4, 2), ("zero2", 2, 1), ("zero3", 4, 2)]
+    ("engine", "ranks", "sharing"),
+    [
+        ("fsdp", 4, 2),
+        ("zero2", 2, 1),
+        pytest.param("ddp", 3, 3, marks=pytest.mark.slow),
+        pytest.param("zero3", 4, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_on_several_ranks(tmp_path, keys, rows, engine, ranks, sharing):
     keys |= {"engine": engine, "sequence_parallel_size": sharing, "output_dir": tmp_path / "run", "max_steps": 2}

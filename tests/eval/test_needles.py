@@ -66,6 +66,7 @@ def test_a_needle_is_found_only_if_every_token_is_the_first_choice(tmp_path, mon
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_real_model_finds_what_greedy_decoding_finds(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     keys = {"needle_lengths": 200, "needle_depths": 0.5, "needle_keys": "1,4", "needle_samples": 1, "dtype": "float32"}

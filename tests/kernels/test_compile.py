@@ -25,7 +25,11 @@ def compiled(*flags):
     [
         ("--dim 128", ["_key_gradients", "_finish"]),
         ("--dim 128 --fp8", ["_key_gradients", "_finish"]),
-        ("--dim 64 --dtype float16 --softcap 30 --deterministic", ["_key_gradients", "_query_gradient"]),
+        pytest.param(
+            "--dim 64 --dtype float16 --softcap 30 --deterministic",
+            ["_key_gradients", "_query_gradient"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param("--dim 256", ["_key_gradients", "_key_gradients", "_query_gradient"], marks=pytest.mark.slow),
     ],
 )
@@ -44,10 +48,10 @@ def test_hopper_compiles_once_for_all_lengths(flags, backward):
     "flags",
     [
         "--arch 90 --dim 128",
-        "--arch 90 --dim 256 --softcap 30",
+        pytest.param("--arch 90 --dim 256 --softcap 30", marks=pytest.mark.slow),
         "--arch 80 --dim 64 --dtype float16 --dropout-and-alibi",
-        "--arch 80 --dim 128",
-        "--arch 80 --dim 256",
+        pytest.param("--arch 80 --dim 128", marks=pytest.mark.slow),
+        pytest.param("--arch 80 --dim 256", marks=pytest.mark.slow),
         pytest.param("--arch 80 --dim 256 --dtype float32", marks=pytest.mark.slow),
     ],
 )

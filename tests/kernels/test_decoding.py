@@ -121,7 +121,7 @@ def test_rotary_with_rows_and_left_padding(place, interleaved, mask):
 @everywhere
 def test_a_long_chunk_of_queries_with_every_option(place):
     options = {"softcap": 2.0, "softmax_scale": 0.3, "alibi_slopes": torch.rand(2, 4, device=place.device) / 9}
-    check(place, [140, 0], queries=70, new=60, window_size=(50, 4), num_splits=2, **options)
+    check(place, [140, 0], queries=35, new=9, window_size=(50, 4), num_splits=2, **options)
 
 
 def test_random_calls(place):

@@ -50,7 +50,8 @@ def test_num_processes(start):
     assert "data parallel 2" in run["printed"]
 
 
-@pytest.mark.parametrize("engine", [pytest.param("fsdp", marks=pytest.mark.slow), "zero3"])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_accelerate(start, port, engine):
     options = flags(config_file=RECIPES / f"accelerate/{engine}.yaml", num_processes=2, mixed_precision="no")
     run = start("accelerate", "launch", *options, "--main_process_port", port, "-m", "longctx", "train")

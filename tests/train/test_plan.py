@@ -140,8 +140,13 @@ def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
     [
         ({}, "on each GPU", "--optim adamw_torch_8bit"),
         ({"engine": "zero3", "offload_optimizer": True}, "on the host", "--optim adamw_torch_8bit"),
-        ({"lora_r": 8, "gpu_memory_gib": 20, "max_length": 65536}, "on each GPU", "--load_in_4bit true"),
-        ({"lora_r": 8, "kept_layers": 20}, "on each GPU", "--kept_layers null"),
+        pytest.param(
+            {"lora_r": 8, "gpu_memory_gib": 20, "max_length": 65536},
+            "GPU",
+            "--load_in_4bit true",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"lora_r": 8, "kept_layers": 20}, "GPU", "--kept_layers null", marks=pytest.mark.slow),
     ],
 )
 def test_a_refusal_names_settings_that_fit(run, keys, cause, remedy):

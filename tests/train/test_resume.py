@@ -91,7 +91,9 @@ def in_one_group(commands):
             dist.barrier()
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", pytest.param("zero2", marks=pytest.mark.slow), "zero3"])
+@pytest.mark.parametrize(
+    "engine", ["ddp", "fsdp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero1", "zero2")), "zero3"]
+)
 def test_every_engine(keys, tmp_path, engine):
     """On three ranks, which divide few weights evenly. An epoch is then two steps."""
     keys |= {"engine": engine, "max_steps": 5}

@@ -149,6 +149,7 @@ def test_bfloat16_on_a_gpu_follows_float32(tmp_path, base, keys):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_quickstart_starts_from_the_real_models_loss(tmp_path):
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
