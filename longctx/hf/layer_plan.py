@@ -42,9 +42,10 @@ class Costs:
     loss: float
     first_gradients: float = 0  # that exist from the backward's start, beside the loss's own
     layer_gradients: float = 0  # that each layer's backward adds
+    unfilled: float = 0  # of the pages that an offloaded layer takes
 
     def on_host(self, plan: LayerPlan) -> float:
-        return sum(self._saved(plan, layer) for layer in range(plan.offloaded))
+        return sum(self._saved(plan, layer) + self.unfilled for layer in range(plan.offloaded))
 
     def on_gpu(self, plan: LayerPlan) -> float:
         """The peak, which comes in the loss or in some layer's backward."""

@@ -9,6 +9,7 @@ from torch import nn
 from longctx.hf.capacity import GPU_SHARE, gpu_memory, own_host_room
 from longctx.hf.fusion import is_fused_mlp
 from longctx.hf.layer_plan import Costs, LayerPlan
+from longctx.hf.offload import unfilled_bytes
 from longctx.hf.shapes import attention_width, kv_heads, layer_configs
 from longctx_kernels.layers.cross_entropy import chunk_rows
 
@@ -26,15 +27,17 @@ def activation_costs(decoder: Any, layers: list[nn.Module], tokens: int, size: i
     norms = hidden * max(sum(name.endswith("norm") and "." not in name for name in modules) - 2, 0)
     norms += (queries + keys) * any(name.endswith("q_norm") for name in modules)
     logits = chunk_rows(tokens, config.vocab_size) * config.vocab_size * size
+    layer_input, out, lse = value * hidden, value * queries, 4 * tokens * heads
     return Costs(
         len(layers),
-        input=value * hidden,
-        attention=value * queries + 4 * tokens * heads,
+        input=layer_input,
+        attention=out + lse,
         rest=value * (3 * hidden + norms + queries + 2 * keys + 3 * mlp),
         in_attention=value * (3 * hidden + norms + 5 * queries + 4 * keys),
         around_mlp=value * (4.5 * hidden + norms + queries + 2 * keys),
         in_mlp=value * 5 * mlp,  # gate, up, and the gradients of both and of their product
         loss=value * 3 * hidden + logits + ((4 + size) * config.vocab_size * hidden if head_trains else 0),
+        unfilled=unfilled_bytes([layer_input, out, lse]),
     )
 
 

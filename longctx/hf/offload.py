@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,6 +12,11 @@ from longctx.hf.capacity import GIB, own_host_room
 
 # PyTorch rounds a pinned allocation up to a power of two, so tensors are cut into pages that already are one.
 PAGE_BYTES = 2**24
+
+
+def unfilled_bytes(sizes: Iterable[int]) -> int:
+    """In the last pages of tensors of these sizes, since no two share a page."""
+    return sum(-size % PAGE_BYTES for size in sizes)
 
 
 class HostPool:

@@ -120,6 +120,19 @@ def test_the_peak_is_that_of_a_steps_allocations(family, keys, shape):
     assert plan.gpu_peak == pytest.approx(allocations.peak, rel=0.1)
 
 
+@pytest.mark.parametrize("tokens", [2, 64, 101])
+def test_the_host_peak_is_that_of_the_pages_pinned(monkeypatch, tokens):
+    monkeypatch.setattr(offload, "PAGE_BYTES", 1024)
+    pool = offload.HostPool(torch.device("cpu"))
+    monkeypatch.setattr(offload, "host_pool", lambda _: pool)
+    recipe = Recipe(model_name_or_path="tiny", random_init=True, dtype="float32", engine="ddp", max_length=tokens)
+    recipe = dataclasses.replace(recipe, offload_activations=True)
+    model, row = load_model(recipe, tiny_config(), torch.device("cpu")), torch.ones(1, tokens).long()
+    for _ in range(2):
+        model(input_ids=row, labels=row).loss.backward()
+    assert fit(recipe, model, Hardware.of(recipe)).host_peak == pool.total_bytes
+
+
 def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
     for rng in map(random.Random, range(40)):
         costs, host = Costs(6, *(rng.uniform(1, 9) for _ in range(7)), 2, rng.random()), rng.uniform(0, 50)
