@@ -14,6 +14,9 @@ from longctx.config import UserError, as_list, blaming
 from longctx.hf.legacy_rope import add_legacy_rope_keys
 from longctx.hf.patch import unpatch
 
+# A whole file's weights are on the host at once, where offloading may have pinned nearly all the memory.
+FILE_BYTES = 2 * 10**9
+
 
 def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path, stop_token: int | None = None) -> None:
     """Write `final/`, and after LoRA `adapter/` beside it. The model cannot train afterwards."""
@@ -36,7 +39,7 @@ def export(model: Any, tokenizer: Any, dtype: torch.dtype, output_dir: Path, sto
     if stop_token is not None and stop_token not in stops:  # a base model that has just learned to end its turn
         generation.eos_token_id = [*stops, stop_token]
     with _writing(output_dir / "final") as folder:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size=FILE_BYTES)
         add_legacy_rope_keys(model.config, folder / "config.json")
         generation.to_json_file(folder / "generation_config.json")
         if tokenizer is not None:

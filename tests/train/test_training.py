@@ -101,8 +101,10 @@ def test_final_and_adapter_give_the_trained_models_logits(tmp_path, base, monkey
         export(model, *rest)
 
     monkeypatch.setattr(loop, "export", remembering)
+    monkeypatch.setattr("longctx.hf.export.FILE_BYTES", 20000)
     base["model_name_or_path"] = save_model(tmp_path / family, family)
     train(tmp_path / "run", **base, lora_r=4, learning_rate=1e-2, **keys)
+    assert len(list((tmp_path / "run" / "final").glob("*.safetensors"))) > 1
     final = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "final")
     original = AutoModelForCausalLM.from_pretrained(base["model_name_or_path"])
     assert not torch.allclose(original(tokens).logits, trained[0], atol=1e-2)
