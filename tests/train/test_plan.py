@@ -179,6 +179,11 @@ def test_the_longest_context_fits_and_the_next_does_not(run):
     assert [run("plan", max_length=length, **keys)[0] for length in (longest, longest + 1024)] == [0, 1]
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a machine with a GPU plans for its own host")
+def test_the_longest_context_says_when_it_assumes_an_unlimited_host(run):
+    assert "given enough host memory" in run("plan", lora_r=8, host_memory_gib="null")[1]
+
+
 def test_training_is_refused_before_any_weight_or_row_is_read(run, tmp_path):
     (tmp_path / "rows.jsonl").write_text("not even JSON")
     status, printed = run("train", dataset=tmp_path / "rows.jsonl", output_dir=tmp_path / "run", dtype="bfloat16")

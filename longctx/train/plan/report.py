@@ -30,7 +30,8 @@ def show_plan(recipe: Recipe) -> None:
     plan = fit(recipe, model, hardware)
     print(_introduction(recipe, hardware), _table(plan), describe_layers(plan.layers, plan.costs.layers), sep="\n\n")
     longest = longest_context(recipe, model, hardware)
-    print(f"The longest context that fits is {longest:,} tokens." if longest else "1,024 tokens would not fit.")
+    proviso = ", given enough host memory" if math.isinf(hardware.host_bytes) else ""
+    print(f"The longest context that fits is {longest:,} tokens{proviso}." if longest else "1,024 tokens do not fit.")
     refuse_unless_it_fits(recipe, config, model, plan)
     print(_speed(recipe, model, plan))
 
