@@ -1,6 +1,12 @@
-"""generate() on Llama-3.1-8B's shape with random weights, patched and with SDPA. Needs a GPU. Prints JSON lines."""
+"""generate() on Llama-3.1-8B's shape with random weights. Needs a GPU. Prints JSON lines.
+
+sdpa        transformers, on the backend that PyTorch chooses
+sdpa-flash  the same, held to FlashAttention-2
+longctx     the patched model
+"""
 
 import argparse
+import contextlib
 import itertools
 import json
 import statistics
@@ -9,6 +15,7 @@ from typing import Any
 
 import torch
 from bench_train import LLAMA_8B
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.generation.streamers import BaseStreamer
 
@@ -37,7 +44,7 @@ def measure(model: Any, tokens: int, new: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[2**10, 2**13, 2**15, 2**16, 2**17])
     parser.add_argument("--new", type=int, default=16)
     parser.add_argument("--layers", type=int, default=32)
@@ -48,12 +55,14 @@ def main() -> None:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
     about = {"gpu": torch.cuda.get_device_name(), "layers": args.layers}
-    for stack in ("sdpa", "longctx"):
+    for stack in ("sdpa", "sdpa-flash", "longctx"):
         if stack == "longctx":
             longctx.patch(model)
-        measure(model, 1024, 3)  # compiles
-        for tokens in args.tokens:
-            print(json.dumps(about | {"stack": stack, "tokens": tokens} | measure(model, tokens, args.new)), flush=True)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if stack == "sdpa-flash" else contextlib.nullcontext():
+            measure(model, 1024, 3)  # compiles
+            for tokens in args.tokens:
+                times = measure(model, tokens, args.new)
+                print(json.dumps(about | {"stack": stack, "tokens": tokens} | times), flush=True)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,12 @@ def real_tokens(tokenizer_name: str, count: int) -> list[int]:
     return tokens
 
 
+def write_rows(path: Path, text: list[int], tokens: int, rows: int) -> Path:
+    documents = (text[row * tokens : (row + 1) * tokens] for row in range(rows))
+    path.write_text("".join(json.dumps({"input_ids": document}) + "\n" for document in documents))
+    return path
+
+
 def train_peer(stack: str, recipe: Recipe) -> None:
     """A bare loop, at the peer's fastest: bfloat16 adapters and fused AdamW, with no trainer around it."""
     if stack == "liger":
@@ -136,9 +142,7 @@ def main() -> None:
         os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
         LlamaConfig(num_hidden_layers=args.layers, **LLAMA_8B).save_pretrained(folder)
         for tokens in args.tokens:
-            rows = Path(folder, f"{tokens}.jsonl")
-            documents = (text[step * tokens : (step + 1) * tokens] for step in range(args.steps))
-            rows.write_text("".join(json.dumps({"input_ids": document}) + "\n" for document in documents))
+            rows = write_rows(Path(folder, f"{tokens}.jsonl"), text, tokens, args.steps)
             for stack in args.stacks:
                 recipe = Recipe(
                     model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=tokens,

@@ -6,7 +6,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-LINES = [("sdpa", "transformers with SDPA", "s-", "tab:red"), ("longctx", "longctx", "o-", "tab:blue")]
+LINES = {
+    "sdpa": ("transformers with SDPA", "s-", "tab:red"),
+    "sdpa-flash": ("the same on FlashAttention-2", "^-", "tab:gray"),
+    "longctx": ("longctx", "o-", "tab:blue"),
+}
 PANELS = {"prefill_seconds": "prefill (s)", "ms_per_token": "each further token (ms)"}
 
 
@@ -20,7 +24,8 @@ def main() -> None:
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
-        for stack, label, style, colour in LINES:
+        for stack in dict.fromkeys(run["stack"] for run in runs):
+            label, style, colour = LINES[stack]
             own = [run for run in runs if run["stack"] == stack]
             axes.plot([run["tokens"] for run in own], [run[key] for run in own], style, color=colour, label=label)
         axes.set(xscale="log", ylim=0, xlabel="tokens in the prompt", ylabel=title)

@@ -1,0 +1,86 @@
+"""The GPU peak that `longctx plan` gives, beside that of `longctx train`'s second step. Needs a GPU. Prints JSON lines.
+
+The models have real shapes and random weights. No memory key but the optimizer is set.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from bench_train import LLAMA_8B, measure, real_tokens, write_rows
+from transformers import AutoConfig
+
+from longctx.config import Recipe
+from longctx.hf.capacity import GIB
+from longctx.hf.loading import load_config, rehearse
+from longctx.train.plan.fit import fit
+from longctx.train.plan.hardware import Hardware
+from longctx.train.settings import resolved
+
+STEPS = 2
+
+
+class Run(NamedTuple):
+    shape: dict[str, Any]
+    tokens: int
+    keys: dict[str, Any]
+
+
+def shape(family: str, layers: int, hidden: int, mlp: int, heads: tuple[int, int, int], **rest: Any) -> dict[str, Any]:
+    sizes = dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True))
+    sizes |= {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp}
+    return {"model_type": family, "max_position_embeddings": 131072, **sizes, **rest}
+
+
+LORA, TIED = {"lora_r": 16}, {"tie_word_embeddings": True}
+RUNS = {
+    "SmolLM2-135M": Run(shape("llama", 30, 576, 1536, (9, 3, 64), vocab_size=49152, **TIED), 32768, {}),
+    "Llama-3.2-1B": Run(shape("llama", 16, 2048, 8192, (32, 8, 64), vocab_size=128256, **TIED), 65536, {}),
+    "Gemma-3-1B": Run(
+        shape("gemma3_text", 26, 1152, 6912, (4, 1, 256), vocab_size=262144, sliding_window=512), 131072, LORA
+    ),
+    "Qwen3-4B": Run(shape("qwen3", 36, 2560, 9728, (32, 8, 128), vocab_size=151936, **TIED), 16384, LORA),
+    "Qwen3-30B-A3B": Run(
+        shape("qwen3_moe", 48, 2048, 6144, (32, 4, 128), vocab_size=151936, num_experts=128, moe_intermediate_size=768),
+        8192,
+        LORA | {"lora_target_modules": "q_proj,k_proj,v_proj,o_proj"},
+    ),
+    "Llama-3.1-8B": Run(LLAMA_8B | {"model_type": "llama"}, 32768, {"optim": "adamw_torch_8bit"}),
+}
+
+
+def planned(recipe: Recipe) -> dict[str, Any]:
+    recipe = resolved(recipe, planning=True)
+    plan = fit(recipe, rehearse(recipe, load_config(recipe)), Hardware.of(recipe))
+    return {"plan": plan.layers._asdict(), "planned_peak_gib": round(plan.gpu_peak / GIB, 2)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+
+    text = real_tokens(args.tokenizer, STEPS * max(run.tokens for run in RUNS.values()))
+    for name in args.models:
+        run = RUNS[name]
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
+            AutoConfig.for_model(**run.shape).save_pretrained(folder)
+            rows = write_rows(Path(folder, "rows.jsonl"), text, run.tokens, STEPS)
+            recipe = Recipe(
+                model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=run.tokens,
+                save_final=False, output_dir=f"{folder}/run", **run.keys,
+            )  # fmt: skip
+            about = {"gpu": torch.cuda.get_device_name(), "model": name, "tokens": run.tokens, **run.keys}
+            print(json.dumps(about | planned(recipe) | measure("longctx", recipe)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
