@@ -5,9 +5,12 @@ import json
 import random
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from longctx.cli import main
 from longctx.config import Recipe, UserError
@@ -20,6 +23,7 @@ from longctx.recipe_files import shipped_recipes
 from longctx.train.optimizer import build_optimizer, create_moments
 from longctx.train.plan.fit import fit
 from longctx.train.plan.hardware import Hardware
+from longctx.train.plan.training import TrainingPlan
 from tests.hf.models import tiny_config
 from tests.train.allocations import Allocations, as_on_an_h100
 from tests.train.runs import flags
@@ -182,6 +186,33 @@ def test_the_longest_context_fits_and_the_next_does_not(run):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a machine with a GPU plans for its own host")
 def test_the_longest_context_says_when_it_assumes_an_unlimited_host(run):
     assert "given enough host memory" in run("plan", lora_r=8, host_memory_gib="null")[1]
+
+
+def test_training_plans_for_what_the_fullest_gpu_has_free(monkeypatch):
+    recipe = Recipe(model_name_or_path="tiny", engine="ddp", dtype="bfloat16", lora_r=16, max_length=32768)
+    config = AutoConfig.for_model(**LLAMA_8B)
+    model, total = rehearse(recipe, config), 80 * GIB
+    wanted = {
+        gib: fit(recipe, model, Hardware.of(dataclasses.replace(recipe, gpu_memory_gib=gib))).layers
+        for gib in (80, 60, 36)
+    }
+    assert wanted[80].kept > wanted[60].kept > 0 < wanted[36].offloaded
+
+    def agreed(free, free_elsewhere):
+        answers = {
+            "is_available": True,
+            "get_device_properties": SimpleNamespace(name="H100", total_memory=total),
+            "mem_get_info": (free * GIB, total),
+            "memory_reserved": 0,
+            "get_per_process_memory_fraction": 1.0,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=answer))
+        world = mock.Mock(device=torch.device("cuda", 0))
+        world.gather = lambda own: [own, own._replace(gpu_bytes=free_elsewhere * GIB)]
+        return TrainingPlan(dataclasses.replace(recipe, host_memory_gib=128), config, model).agreed(world)
+
+    assert [agreed(80, 80), agreed(60, 80), agreed(80, 36)] == list(wanted.values())
 
 
 def test_training_is_refused_before_any_weight_or_row_is_read(run, tmp_path):
