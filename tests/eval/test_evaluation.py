@@ -74,7 +74,7 @@ def test_evaluating_changes_nothing_of_the_training(tmp_path, keys, rows):
     ("engine", "ranks", "sharing"),
     [
         ("fsdp", 4, 2),
-        ("zero2", 2, 1),
+        pytest.param("zero2", 2, 1, marks=pytest.mark.slow),
         pytest.param("ddp", 3, 3, marks=pytest.mark.slow),
         pytest.param("zero3", 4, 2, marks=pytest.mark.slow),
     ],
