@@ -18,7 +18,7 @@ from longctx_kernels.attention.hopper.compat import tma_load
 from longctx_kernels.attention.hopper.factors import Factors, load_factor, room_for_originals
 from longctx_kernels.attention.hopper.jobs import kv_heads_together
 from longctx_kernels.attention.hopper.quantize import scales_of_head, scales_seen
-from longctx_kernels.attention.hopper.query_sums import QuerySums, block_queries
+from longctx_kernels.attention.hopper.query_sums import QuerySums, block_queries, load_columns
 from longctx_kernels.attention.hopper.scores import computed_by_now, hide, score_scales, squash, squash_scaled
 from longctx_kernels.attention.hopper.tiles import (
     LAUNCH_OPTIONS,
@@ -64,7 +64,7 @@ def key_gradients(
         None if dk is None else describe(factors.v, KEYS.value, value_width),
         describe(d_out if dk is None else factors.d_out, queries, value_width), *originals, *factors.scales,
         describe_sums(sums.lse, [queries]), describe_sums(sums.minus_delta, [queries]),
-        None if sums.dq is None else describe_sums(sums.dq, [dq_relay.HALF_ROWS.value, 128]), dk, dv,
+        None if sums.dq is None else describe_sums(sums.dq, [dq_relay.SUM_ROWS.value, 128]), dk, dv,
         *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
         None if problem.deterministic else problem.lo.new_zeros(kv_heads, key_tiles),
         *score_scales(problem), problem.scale, cdiv(tokens, queries), keys, together, heads // kv_heads, dim,
@@ -133,7 +133,7 @@ def _key_gradients(
             (_differentiate, (pointers, sizes, scales, channels, walk, GROUP, DIM, VALUE_DIM, 0)),
             (_differentiate, (pointers, sizes, scales, channels, walk, GROUP, DIM, VALUE_DIM, 1)),
             (_load, (sources, position_ptr, channels, walk, query_blocks, GROUP)),
-            (dq_relay.add_halves, (dq_desc, channels.relay, walk, query_blocks, GROUP)),
+            (dq_relay.add_up, (dq_desc, channels.relay, walk, query_blocks, GROUP)),
         ],
         [4, 1, 1],  # warps, and registers a thread, of all but the first role
         [240, 24, 24],
@@ -188,8 +188,6 @@ def _differentiate(
         rounding = (k_scales, v_scales, q_scales_ptr, do_scales_ptr, tokens)
     given = (gl.load(q_lo_ptr + own_keys), gl.load(q_hi_ptr + own_keys), channels, walk, inner_scale, scale, rounding)
     dk, dv = accumulator(channels.q.tiles.shape[2]), accumulator(channels.do.tiles.shape[2])
-    if channels.relay is not None:
-        channels.relay.ds.publish(0)
     channels.k.wait(0)
     if dk_ptr is not None:
         channels.v.wait(0)
@@ -201,8 +199,7 @@ def _differentiate(
 
     if channels.relay is not None:
         k = channels.k.tile(0) if channels.k_originals is None else channels.k_originals.index(0)
-        half = dq_relay.start_half(channels.relay, walk.steps, k, WARPGROUP)
-        dq_relay.hand_over(channels.relay, walk.steps, warpgroup_mma_wait(0, deps=[half]), WARPGROUP)
+        dq_relay.end_walk(channels.relay, walk.steps, k, WARPGROUP)
     if dk_ptr is not None:
         store_rows(dk_ptr, dk * dk_scale, first_key, keys, walk.kv_head, kv_heads, DIM)
     if DV:
@@ -214,11 +211,10 @@ def _steps(
     start: gl.tensor, stop: gl.tensor, dk: gl.tensor, dv: gl.tensor, given: gl.tuple, GROUP: gl.constexpr,
     WARPGROUP: gl.constexpr, DV: gl.constexpr, MASKED: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The exponentials overlap the product for dP, and dS the one for dV. Its store, and dQ's, overlap dK's."""
+    """The exponentials overlap the product for dP, and dS the one for dV. Its store overlaps dK's."""
     q_lo, q_hi, channels, walk, inner_scale, scale, rounding = given
     DK: gl.constexpr = channels.v is not None
     QUERIES: gl.constexpr = channels.q.tiles.shape[1]
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, accumulator_layout(QUERIES))
     OWN: gl.constexpr = WARPGROUP * WARPGROUP_ROWS
     if rounding is not None:
         q_scales, do_scales = _query_scales(start, given, GROUP, MASKED)
@@ -230,11 +226,13 @@ def _steps(
         original_q = q if channels.q_originals is None else channels.q_originals.index(channels.q.slot(i))
         original_do = do if channels.do_originals is None else channels.do_originals.index(channels.do.slot(i))
         channels.q.wait(i)
+        if QUERIES == 64:  # once a product runs, a load waits long; twice as many would spill
+            lse = load_columns(channels.lse.index(channels.q.slot(i)))
         scores = start_products(k.slice(OWN, WARPGROUP_ROWS), q)
         channels.do.wait(i)
         if DK:
             if rounding is None:
-                minus_delta = channels.minus_delta.index(channels.do.slot(i)).load(COLUMNS)[None, :]
+                minus_delta = load_columns(channels.minus_delta.index(channels.do.slot(i)))
             v = channels.v.tiles.index(only).slice(OWN, WARPGROUP_ROWS)
             if rounding is None:
                 dp = warpgroup_mma(
@@ -250,7 +248,9 @@ def _steps(
             squashed, outer_scales = squash_scaled(
                 finish_products(scores, 1 if DK else 0), both_scales, inner_scale, scale
             )
-        p = gl.exp2(squashed * outer_scales - channels.lse.index(channels.q.slot(i)).load(COLUMNS)[None, :])
+        if QUERIES != 64:
+            lse = load_columns(channels.lse.index(channels.q.slot(i)))
+        p = gl.exp2(squashed * outer_scales - lse)
         if MASKED:
             p = hide(p, q_lo, q_hi, (walk.last_block - i // GROUP) * QUERIES, 0.0)
         if DV:
@@ -265,26 +265,23 @@ def _steps(
                 channels.k.wait(0)
             dp = finish_products(dp, 1 if DV else 0)
             if rounding is not None:
-                dp = dp * dp_scales[:, None] + channels.minus_delta.index(channels.do.slot(i)).load(COLUMNS)[None, :]
+                dp = dp * dp_scales[:, None] + load_columns(channels.minus_delta.index(channels.do.slot(i)))
             ds = (p * dp).to(original_q.dtype)
             if not DV:
                 channels.do.release(i)
-            if channels.relay is not None:
-                half = dq_relay.start_half(channels.relay, i, original_k, WARPGROUP)
             ds_operand = operand(ds, ds.dtype, dk.shape[1])
             dk = warpgroup_mma(ds_operand, original_q, dk, is_async=True)
 
         if channels.relay is not None:
             dq_relay.store_ds(channels.relay, i, ds, WARPGROUP)
-            half, dv, p_operand = warpgroup_mma_wait(1, deps=[half, dv, p_operand])
-            dq_relay.hand_over(channels.relay, i, half, WARPGROUP)
-        elif DV:
-            dv, p_operand = warpgroup_mma_wait(1 if DK else 0, deps=[dv, p_operand])
         if DV:
+            dv, p_operand = warpgroup_mma_wait(1 if DK else 0, deps=[dv, p_operand])
             channels.do.release(i)
         if DK:
             dk, ds_operand = warpgroup_mma_wait(0, deps=[dk, ds_operand])
         channels.q.release(i)
+        if channels.relay is not None:
+            dq_relay.end_step(channels.relay, i, original_k, WARPGROUP)
     return dk, dv
 
 

@@ -12,7 +12,7 @@ from longctx_kernels.attention.hopper.channel import Channel
 from longctx_kernels.attention.hopper.factors import Factors, load_factor, room_for_originals
 from longctx_kernels.attention.hopper.jobs import Job, block_keys, count_jobs, find_job, kv_heads_together, own_queries
 from longctx_kernels.attention.hopper.quantize import scales_of_head, scales_seen
-from longctx_kernels.attention.hopper.query_sums import QuerySums
+from longctx_kernels.attention.hopper.query_sums import QuerySums, place_of
 from longctx_kernels.attention.hopper.scores import computed_by_now, hide, score_scales, squash, squash_scaled
 from longctx_kernels.attention.hopper.tiles import (
     LAUNCH_OPTIONS,
@@ -35,7 +35,7 @@ def query_gradient(problem: Problem, factors: Factors, sums: QuerySums) -> Tenso
     (tokens, heads, dim), kv_heads = problem.q.shape, k.shape[1]
     dq = problem.q.new_empty(problem.q.shape)
     width, value_width, group = tile_width(q), tile_width(v), heads // kv_heads
-    keys, jobs = block_keys(max(width, value_width)), count_jobs(tokens, heads, group)
+    keys, jobs = block_keys(max(width, value_width)), count_jobs(tokens, heads, group, 2)
     together = kv_heads_together(jobs // kv_heads, kv_heads, q.device)
     _query_gradient[(jobs,)](
         describe(q, WARPGROUP_ROWS.value, width), describe(k, keys, width), describe(v, keys, value_width),
@@ -64,7 +64,7 @@ def _query_gradient(
     scale: gl.float32, dq_scale: gl.float32, tokens: gl.int32, padded_tokens: gl.int32, keys: gl.int32, heads: gl.int32,
     together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, V_STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    job = find_job(gl.program_id(0), lo_ptr, hi_ptr, tokens, together, GROUP, k_desc)
+    job = find_job(gl.program_id(0), lo_ptr, hi_ptr, tokens, together, GROUP, 2, k_desc)
     channels = Channels(
         open_tile_channel(q_desc, 2, 1),
         open_tile_channel(do_desc, 2, 1),
@@ -105,7 +105,7 @@ def _load(
     GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     for warpgroup in gl.static_range(2):
-        first_row, head = own_queries(job, GROUP, warpgroup)
+        first_row, head = own_queries(job, GROUP, 2, warpgroup)
         load_item(channels.q, warpgroup, q_desc, head, first_row)
         load_item(channels.do, warpgroup, do_desc, head, first_row)
     for i in range(job.steps):
@@ -121,11 +121,11 @@ def _differentiate(
 ) -> None:  # fmt: skip
     lse_ptr, minus_delta_ptr, dq_ptr, lo_ptr, hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr = pointers
     tokens, padded_tokens, keys, heads = sizes
-    first_row, head = own_queries(job, GROUP, WARPGROUP)
+    first_row, head = own_queries(job, GROUP, 2, WARPGROUP)
     rows = first_row + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, accumulator_layout(channels.k.tiles.shape[1])))
     lo, hi = gl.load(lo_ptr + rows, rows < tokens, 0), gl.load(hi_ptr + rows, rows < tokens, 0)
-    lse = gl.load(lse_ptr + head * padded_tokens + rows, rows < tokens, float("inf"))
-    minus_delta = gl.load(minus_delta_ptr + head * padded_tokens + rows, rows < tokens, 0.0)
+    lse = gl.load(lse_ptr + head * padded_tokens + place_of(rows), rows < tokens, float("inf"))
+    minus_delta = gl.load(minus_delta_ptr + head * padded_tokens + place_of(rows), rows < tokens, 0.0)
     if q_scales_ptr is None:
         rounding: gl.constexpr = None
     else:

@@ -1,7 +1,7 @@
 """The passes before and after the backward kernels, over what they keep for each block of queries.
 
 That is each row's LSE and delta and, where the key kernel adds dQ up, a float32 sum in the order of its registers.
-All three are [heads, blocks, ...], padded to whole blocks.
+All three are [heads, blocks, ...], padded to whole blocks. The first two are in the order of `place_of`.
 """
 
 from typing import NamedTuple
@@ -9,8 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from longctx_kernels.attention.hopper.quantize import scales_of_head
+from longctx_kernels.attention.hopper.tiles import accumulator_layout
 from longctx_kernels.attention.tiling import backward_lse
 from longctx_kernels.runtime import cdiv
 
@@ -58,6 +61,27 @@ def finish(dq_sum: Tensor, q: Tensor, scale: float, width: int) -> Tensor:
     return dq
 
 
+@triton.jit
+def place_of(row: tl.tensor) -> tl.tensor:
+    """Of every 16 queries a thread of the key kernel has two pairs. Side by side, they take one load."""
+    return (row & ~14) | ((row & 6) << 1) | ((row & 8) >> 2)
+
+
+@gluon.jit
+def load_columns(block: gl.shared_memory_descriptor) -> gl.tensor:
+    """A block's LSE or delta, for the columns of an accumulator."""
+    QUERIES: gl.constexpr = block.shape[0]
+    values = block.load(_places_layout(QUERIES)).reshape([QUERIES // 16, 4, 2, 2]).permute([0, 2, 1, 3])
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, accumulator_layout(QUERIES))
+    return gl.convert_layout(values.reshape([QUERIES]), COLUMNS, assert_trivial=True)[None, :]
+
+
+@gluon.constexpr_function
+def _places_layout(queries: int) -> gl.DistributedLinearLayout:
+    registers = [[place] for place in (1, 2, 16, 32, 64) if place < queries]
+    return gl.DistributedLinearLayout(registers, [[4], [8], [0], [0], [0]], [[0], [0]], [], [queries])
+
+
 @triton.jit(do_not_specialize=["tokens", "heads"])
 def _prepare(
     out_ptr: tl.tensor, do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64, do_scales_ptr: tl.tensor,
@@ -76,9 +100,10 @@ def _prepare(
     if d_lse_ptr is not None:
         minus_delta += tl.load(d_lse_ptr + head * tokens + rows, rows < tokens, 0.0)
     padded_rows = head * tl.cdiv(tokens, QUERIES) * QUERIES + rows
-    tl.store(minus_delta_ptr + padded_rows, minus_delta)
+    places = place_of(padded_rows)
+    tl.store(minus_delta_ptr + places, minus_delta)
     lse = tl.load(lse_ptr + head * tokens + rows, rows < tokens, -float("inf"))
-    tl.store(lse_sum_ptr + padded_rows, backward_lse(lse))
+    tl.store(lse_sum_ptr + places, backward_lse(lse))
     if dq_sum_ptr is not None:
         tl.store(dq_sum_ptr + padded_rows[:, None] * WIDTH + dims, 0.0)
 
