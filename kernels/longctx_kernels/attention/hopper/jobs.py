@@ -1,6 +1,6 @@
-"""How the forward's work is handed out. A job is 64 queries for each of two warpgroups, with the keys they see.
+"""How the forward's work is handed out. A job is 64 queries for each warpgroup, with the keys they see.
 
-The two take the same queries of two heads where they share a KV head, which wastes less at a document's edges, and
+They take the same queries of as many heads where those share a KV head, which wastes less at a document's edges, and
 otherwise consecutive queries of one head.
 """
 
@@ -33,8 +33,8 @@ class Job(NamedTuple):
     steps: gl.tensor
 
 
-def count_jobs(tokens: int, heads: int, group: int) -> int:
-    return cdiv(tokens, rows_in_job(group)) * heads // heads_in_job(group)
+def count_jobs(tokens: int, heads: int, group: int, warpgroups: int) -> int:
+    return cdiv(tokens, rows_in_job(group, warpgroups)) * heads // heads_in_job(group, warpgroups)
 
 
 def block_keys(width: int) -> int:
@@ -49,31 +49,32 @@ def kv_heads_together(programs_per_kv_head: int, kv_heads: int, device: torch.de
 
 
 @gluon.constexpr_function
-def heads_in_job(group: int) -> int:
-    return 1 if group % 2 else 2
+def heads_in_job(group: int, warpgroups: int) -> int:
+    return 1 if group % warpgroups else warpgroups
 
 
 @gluon.constexpr_function
-def rows_in_job(group: int) -> int:
-    return 128 if group % 2 else 64
+def rows_in_job(group: int, warpgroups: int) -> int:
+    return 64 * warpgroups if group % warpgroups else 64
 
 
 @gluon.jit
-def own_queries(job: Job, GROUP: gl.constexpr, WARPGROUP: gl.constexpr) -> tuple:
+def own_queries(job: Job, GROUP: gl.constexpr, WARPGROUPS: gl.constexpr, WARPGROUP: gl.constexpr) -> tuple:
     """A warpgroup's first row and head."""
-    first_row = job.first_row + WARPGROUP * (rows_in_job(GROUP) - WARPGROUP_ROWS)
-    return first_row, job.first_head + WARPGROUP * (heads_in_job(GROUP) - 1)
+    HEADS: gl.constexpr = heads_in_job(GROUP, WARPGROUPS)
+    return job.first_row + WARPGROUP // HEADS * WARPGROUP_ROWS, job.first_head + WARPGROUP % HEADS
 
 
 @gluon.jit
 def find_job(
     number: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, tokens: gl.tensor, together: gl.tensor,
-    GROUP: gl.constexpr, k_desc: tma.tensor_descriptor,
+    GROUP: gl.constexpr, WARPGROUPS: gl.constexpr, k_desc: tma.tensor_descriptor,
 ) -> Job:  # fmt: skip
     """Jobs go through the heads `together` KV heads at a time. Under a causal mask the longest then come first."""
-    ROWS: gl.constexpr = rows_in_job(GROUP)
+    ROWS: gl.constexpr = rows_in_job(GROUP, WARPGROUPS)
+    HEADS: gl.constexpr = heads_in_job(GROUP, WARPGROUPS)
     KEYS: gl.constexpr = k_desc.block_type.shape[1]
-    tiles, across = gl.cdiv(tokens, ROWS), together * (GROUP // heads_in_job(GROUP))
+    tiles, across = gl.cdiv(tokens, ROWS), together * (GROUP // HEADS)
     section, tile = number // across // tiles, tiles - 1 - number // across % tiles
     first_row = tile * ROWS
     last_row = gl.minimum(first_row + ROWS, tokens) - 1
@@ -85,13 +86,13 @@ def find_job(
     # Every row sees a key before the whole blocks, and the first step is always masked.
     whole_from = gl.maximum(steps - gl.maximum(gl.load(hi_ptr + first_row) - origin - 1, 0) // KEYS, 1)
     whole_to = gl.maximum(steps - gl.cdiv(gl.load(lo_ptr + last_row) - origin, KEYS), whole_from)
-    first_head = (section * across + number % across) * heads_in_job(GROUP)
+    first_head = (section * across + number % across) * HEADS
     return Job(first_row, first_head, origin + (steps - 1) * KEYS, whole_from, whole_to, steps)
 
 
 @gluon.jit
-def open_job_channel() -> Channel:
-    return open_channel(gl.int32, [2, _FIELDS], VECTOR_LAYOUT, 1, 2)
+def open_job_channel(WARPGROUPS: gl.constexpr) -> Channel:
+    return open_channel(gl.int32, [2, _FIELDS], VECTOR_LAYOUT, 1, WARPGROUPS)
 
 
 @gluon.jit

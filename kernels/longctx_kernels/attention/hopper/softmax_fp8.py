@@ -5,10 +5,9 @@ its own, which joins the running one in float32. That also lets a row's weights 
 The maximum that the running sums refer to stays fixed as in `softmax.py`.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from longctx_kernels.attention.hopper.jobs import Job
 from longctx_kernels.attention.hopper.quantize import BLOCK, scales_seen
@@ -19,118 +18,105 @@ from longctx_kernels.attention.hopper.tiles import (
     accumulator,
     accumulator_layout,
     finish_products,
+    load_rows,
     start_products,
     threads_sums,
+    tile_layout,
     times_rows,
 )
 from longctx_kernels.attention.tiling import LN_2, LOWEST
 
 LOG2_448 = gl.constexpr(8.807354922057604)  # of FP8's largest number
+BALLAST = gl.constexpr(1.5 * 2**23)  # a float32 whose bits, plus an integer below 2^22, are those of their sum
+LARGEST_FACTOR = gl.constexpr(2.0**-4)  # of products with ballast, whose offset is then rounded by as much
 
 
-class Block(NamedTuple):
-    """A block of scores. Its weights are 2^(scores * factors - offsets), of which each row's largest is 448."""
-
-    scores: gl.tensor
-    factors: gl.tensor
-    offsets: gl.tensor
-    v_scales: gl.tensor
+@gluon.jit
+def make_ballast() -> gl.shared_memory_descriptor:
+    """A tile whose product with itself is BALLAST throughout. Sums that start there need no conversion to floats."""
+    zeros = gl.zeros([BLOCK, 16], gl.int32, gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
+    columns = zeros + gl.arange(0, 16, gl.SliceLayout(0, zeros.type.layout))[None, :]
+    tile = gl.where(columns < 12, 1024.0, 0.0).to(gl.bfloat16)
+    return gl.allocate_shared_memory(gl.bfloat16, [BLOCK, 16], tile_layout(16, 16), tile)
 
 
 @gluon.jit
 def do_job(
-    job: Job, q_item: gl.tensor, blocks: gl.tensor, lo: gl.tensor, hi: gl.tensor, channels: gl.tuple,
-    scales: gl.tuple, rounding: gl.tuple,
+    job: Job, q_item: gl.tensor, blocks: gl.tensor, spans: gl.tuple, channels: gl.tuple, scales: gl.tuple,
+    rounding: gl.tuple,
 ) -> tuple:  # fmt: skip
-    """`rounding` holds the queries' scales, and pointers to those of this head's keys and values."""
-    q = channels.q.tile(q_item)
-    given = (job, blocks, q, lo, hi, channels, scales, rounding)
-    both_scales, v_scales = _scales_of_step(0, given, True)
+    """`rounding` points to the scales of this head's queries, keys and values."""
+    given = (job, blocks, channels.q.tile(q_item), spans, channels, scales, rounding)
+    # The sums are in units of 2^top.
+    out, totals = accumulator(channels.v.tiles.shape[1]), threads_sums(accumulator(BLOCK))
+    top = gl.full([WARPGROUP_ROWS], LOWEST, gl.float32, gl.SliceLayout(1, accumulator_layout(BLOCK)))
     channels.q.wait(q_item)
-    channels.k.wait(blocks)
-    products = finish_products(start_products(q, channels.k.tile(blocks)), 0)
-    channels.k.release(blocks)
-    block = _masked_block(products, both_scales, v_scales, 0, given)
-
-    # The sums are in units of 2^top, and do not yet include `block`.
-    state = (accumulator(channels.v.tiles.shape[1]), gl.zeros_like(threads_sums(block.scores)), block.offsets, block)
-    state = _steps(1, job.whole_from, state, given, True)
-    out, totals, top, block = _steps(job.whole_from, job.whole_to, state, given, False)
-    totals = gl.where(totals < LARGEST_TOTAL, totals, float("nan"))
-    totals = times_rows(totals, gl.where(gl.exp2(block.offsets - top) < LARGEST_TOTAL, 1.0, float("nan")))
-    out, totals, top, block = _steps(job.whole_to, job.steps, (out, totals, top, block), given, True)
+    # Masked, whole, and masked steps. A second copy of the masked loop would overflow the instruction cache.
+    done = 0
+    while done < job.steps:
+        whole_from = gl.where(done == 0, job.whole_from, job.steps)
+        out, totals, top = _steps(done, whole_from, (out, totals, top), given, True)
+        done = gl.maximum(job.whole_to, whole_from)
+        out, totals, top = _steps(whole_from, done, (out, totals, top), given, False)
+        totals = gl.where(totals < LARGEST_TOTAL, totals, float("nan"))
     channels.q.release(q_item)
-
-    last = blocks + job.steps - 1
-    fours, shares, totals = _weigh(block, top, totals)
-    channels.v.wait(last)
-    pending_sum = _start_sum(fours, channels.v.tile(last))
     total = gl.convert_layout(gl.sum(totals, 1), top.type.layout)
-    out += times_rows(finish_products(pending_sum, 0), shares)
-    channels.v.release(last)
     return times_rows(out, gl.where(total == 0, 0.0, 1.0 / total)), (top + gl.log2(total)) * LN_2
 
 
 @gluon.jit
 def _steps(start: gl.tensor, stop: gl.tensor, state: gl.tuple, given: gl.tuple, MASKED: gl.constexpr) -> tuple:
-    """Block i's products overlap the exponentials of block i - 1, whose values then overlap the maxima of block i.
-
-    Registers hold the running sum and two more tiles. The conversion from integers moves scores from one to the other.
-    """
-    _, blocks, q, _, _, channels, scales, _ = given
-    out, totals, top, block = state
+    """Nothing overlaps within a warpgroup. It then holds only two tiles, and the registers suffice for three."""
+    job, blocks, q, spans, channels, scales, rounding = given
+    lo_ptr, hi_ptr, first_row, tokens = spans
+    q_scales_ptr, k_scales_ptr, v_scales_ptr = rounding
+    inner_scale, scale = scales
+    out, totals, top = state
+    if MASKED:  # loaded anew, since the unmasked loop has no register to spare
+        lo, hi = load_rows(lo_ptr, first_row, tokens, BLOCK), load_rows(hi_ptr, first_row, tokens, BLOCK)
+        q_scales = load_rows(q_scales_ptr, first_row, tokens, BLOCK)
+    else:  # rows that see the same keys are of one document, and so have one scale
+        lo, hi, q_scales = 0, 0, gl.broadcast(gl.load(q_scales_ptr + first_row, first_row < tokens, 0.0), top)[0]
     for i in range(blocks + start, blocks + stop):
-        both_scales, v_scales = _scales_of_step(i - blocks, given, MASKED)
-        channels.k.wait(i)
-        pending_products = start_products(q, channels.k.tile(i))
-        fours, shares, totals = _weigh(block, top, totals)
-        shares, totals = computed_by_now(shares), computed_by_now(totals)
-        channels.v.wait(i - 1)
-        pending_sum = _start_sum(fours, channels.v.tile(i - 1))
-        products = finish_products(pending_products, 1)
-        if not MASKED:
-            largest, factors = squash_scaled(gl.max(products, 1)[:, None], both_scales, scales[0], scales[1])
-            offsets = computed_by_now(gl.sum(largest * factors, 1) - LOG2_448)
-            channels.v.wait(i - 1)  # passes at once
-        channels.k.release(i)
-        out = computed_by_now(out + times_rows(finish_products(pending_sum, 0), shares))
-        channels.v.wait(i - 1)  # so that the scores can take the registers of the sum
-        channels.v.release(i - 1)
+        key = job.last_key - (i - blocks) * BLOCK
+        both_scales = q_scales * scales_seen(k_scales_ptr, key, lo, hi, MASKED)
+        v_scales = scales_seen(v_scales_ptr, key, lo, hi, MASKED)
+        k, v = channels.k.tile(i), channels.v.tile(i)
+        # A row's largest weight is 448, which stands for 448 * 2^offset.
+        if MASKED or inner_scale is not None:
+            channels.k.wait(i)
+            scores, factors = squash_scaled(finish_products(start_products(q, k), 0), both_scales, inner_scale, scale)
+            scores *= factors
+            if MASKED:
+                scores = hide(scores, lo, hi, key, -float("inf"))
+            offsets = gl.maximum(gl.max(scores, 1), LOWEST) - LOG2_448
+            weights = gl.exp2(scores - offsets[:, None])
+        else:
+            weights, offsets = _weigh_with_ballast(q, k, i, channels, both_scales * scale)
         if MASKED:
-            block = _masked_block(products, both_scales, v_scales, i - blocks, given)
-            new_top = gl.maximum(top, block.offsets)
+            new_top = gl.maximum(top, offsets)
             decay, top = gl.exp2(top - new_top), new_top
             out, totals = times_rows(out, decay), times_rows(totals, decay)
-        else:
-            block = Block(squash_scaled(products, both_scales, scales[0], scales[1])[0], factors, offsets, v_scales)
-    return out, totals, top, block
+        shares = gl.exp2(offsets - top)
+        totals = computed_by_now(totals + times_rows(threads_sums(weights), shares))
+        block_sum = finish_products(_start_sum(_to_fours(weights), v), 0)
+        channels.k.release(i)
+        out += times_rows(block_sum, shares * v_scales)
+    return out, totals, top
 
 
 @gluon.jit
-def _scales_of_step(step: gl.tensor, given: gl.tuple, MASKED: gl.constexpr) -> tuple:
-    """For each row, that of its products and that of its values."""
-    job, _, _, lo, hi, _, _, rounding = given
-    q_scales, k_scales_ptr, v_scales_ptr = rounding
-    key = job.last_key - step * BLOCK
-    v_scales = scales_seen(v_scales_ptr, key, lo, hi, MASKED)
-    return q_scales * scales_seen(k_scales_ptr, key, lo, hi, MASKED), gl.broadcast(v_scales, q_scales)[0]
-
-
-@gluon.jit
-def _masked_block(
-    products: gl.tensor, both_scales: gl.tensor, v_scales: gl.tensor, step: gl.tensor, given: gl.tuple
-) -> Block:
-    job, _, _, lo, hi, _, scales, _ = given
-    scores, factors = squash_scaled(products, both_scales, scales[0], scales[1])
-    scores = hide(scores * factors, lo, hi, job.last_key - step * BLOCK, -float("inf"))
-    return Block(scores, gl.zeros_like(factors) + 1, gl.maximum(gl.max(scores, 1), LOWEST) - LOG2_448, v_scales)
-
-
-@gluon.jit
-def _weigh(block: Block, top: gl.tensor, totals: gl.tensor) -> tuple:
-    """The block's weights in FP8, what their sum of values counts for in each row, and the totals with them."""
-    weights, shares = gl.exp2(block.scores * block.factors - block.offsets[:, None]), gl.exp2(block.offsets - top)
-    return _to_fours(weights), shares * block.v_scales, totals + times_rows(threads_sums(weights), shares)
+def _weigh_with_ballast(
+    q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, i: gl.tensor, channels: gl.tuple, factors: gl.tensor
+) -> tuple:
+    """The weights and their offsets. Where the scores are too coarse for it, those are NaN, and the job is repeated."""
+    ballast = finish_products(start_products(channels.ballast.slice(0, WARPGROUP_ROWS), channels.ballast), 0)
+    ballast = gl.convert_layout(ballast.to(gl.int32, bitcast=True), accumulator_layout(BLOCK, 8), assert_trivial=True)
+    channels.k.wait(i)
+    bits = finish_products(warpgroup_mma(q, k.permute((1, 0)), ballast, is_async=True), 0)
+    offsets = gl.max(bits, 1).to(gl.float32, bitcast=True) * factors - LOG2_448
+    weights = gl.exp2(gl.fma(bits.to(gl.float32, bitcast=True), factors[:, None], -offsets[:, None]))
+    return weights, gl.fma(factors, gl.where(factors < LARGEST_FACTOR, -BALLAST, float("nan")), offsets)
 
 
 @gluon.jit

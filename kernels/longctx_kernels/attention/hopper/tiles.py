@@ -88,6 +88,13 @@ def load_item(
 
 
 @gluon.jit
+def load_rows(ptr: gl.tensor, first: gl.tensor, count: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """A number for each row of an accumulator, and 0 for those from `count` on."""
+    rows = first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, accumulator_layout(COLUMNS)))
+    return gl.load(ptr + rows, rows < count, 0)
+
+
+@gluon.jit
 def store_rows(
     ptr: gl.tensor, tile: gl.tensor, first: gl.tensor, count: gl.tensor, head: gl.tensor, heads: gl.tensor,
     DIM: gl.constexpr,
