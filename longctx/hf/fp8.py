@@ -1,8 +1,6 @@
 """`fp8_linear`: the decoder's linear layers multiply through torchao. They keep their class, weights and names."""
 
 import contextlib
-import dataclasses
-import functools
 import importlib.util
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from longctx.config import UserError
+from longctx.hf.fp8_products import fp8_linear
 from longctx.hf.overrides import Forward, override, replacement_of
 from longctx_kernels.runtime import say_once
 
@@ -63,42 +62,16 @@ def fp8_paused(paused: bool) -> Iterator[None]:
         _paused.reset(token)
 
 
-def _forward(linear: Any, stock: Forward, x: Tensor) -> Tensor:
+def _forward(
+    linear: Any, stock: Forward, x: Tensor, low_rank: Tensor | None = None, up: Tensor | None = None
+) -> Tensor:
+    """LoRA passes two more factors, whose product is added."""
     if _paused.get() or x.numel() == 0:
-        return stock(x)
+        return stock(x) if up is None else stock(x).addmm_(low_rank, up.T)
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     if obstacle := why_no_fp8_linear(x.device, dtype):
         raise NotImplementedError(f"fp8_linear cannot run here: {obstacle}")
-    rows = x.reshape(-1, x.shape[-1]).to(dtype)
     with torch.autocast(device, enabled=False):
-        out = _product(emulated=device == "cpu")(rows, linear.weight, linear.bias)
+        out = fp8_linear(x.reshape(-1, x.shape[-1]).to(dtype), linear.weight, linear.bias, low_rank, up)
     return out if x.ndim == 2 else out.view(*x.shape[:-1], -1)
-
-
-@functools.cache
-def _product(emulated: bool) -> Forward:
-    """Each token has its own scale, and the weights' gradient stays in 16 bits, so documents do not interact."""
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-    config = dataclasses.replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=emulated)
-    layer = convert_to_float8_training(nn.Linear(16, 16, bias=False, device="meta"), config=config)
-
-    def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = torch.func.functional_call(layer, {"weight": weight.to(rows.dtype)}, rows)
-        # LoRA adds to the result in place, which torchao's view forbids. The compiler removes the copy.
-        return out.clone() if bias is None else out + bias.to(rows.dtype)
-
-    if emulated:
-        say_once("on a CPU, fp8_linear is emulated: it rounds as on a GPU, and is no faster")
-        return product
-
-    # Compiling fuses the casts, and drops the gradient of a frozen weight, which torchao would compute.
-    compiled = torch.compile(product, fullgraph=True, dynamic=False)
-
-    @torch._dynamo.config.patch(recompile_limit=256)  # one graph for each shape of weight
-    def for_any_length(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        torch._dynamo.maybe_mark_dynamic(rows, 0)
-        return compiled(rows, weight, bias)
-
-    return for_any_length

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from longctx.hf.fp8 import uses_fp8
@@ -27,13 +28,32 @@ def _lora_forward(layer: Any, stock: Forward, x: Tensor, *args: Any, **kwargs: A
     base, down, up = layer.base_layer, layer.lora_A[adapter], layer.lora_B[adapter]
     dtype = base.weight.dtype
     rows = x.reshape(-1, x.shape[-1]).to(dtype)
-    low_rank = functional.linear(layer.lora_dropout[adapter](rows), down.weight.to(dtype)) * layer.scaling[adapter]
+    if rows.requires_grad and type(layer.lora_dropout[adapter]) is nn.Identity:
+        rows, low_rank = _RowsAndLowRank.apply(rows, down.weight.to(dtype))
+    else:
+        low_rank = functional.linear(layer.lora_dropout[adapter](rows), down.weight.to(dtype))
+    low_rank = low_rank * layer.scaling[adapter]
     if uses_fp8(base):
-        return base(rows).addmm_(low_rank, up.weight.to(dtype).T).view(*x.shape[:-1], -1)
+        return base(rows, low_rank, up.weight.to(dtype)).view(*x.shape[:-1], -1)
     # The large product comes last, and adds itself to the small one. Checkpointing stops recomputing once all
     # that the backward needs is saved, so a layer's last large product is never recomputed.
     out = functional.linear(low_rank, up.weight.to(dtype), base.bias).addmm_(rows, base.weight.T)
     return out.view(*x.shape[:-1], -1)
+
+
+class _RowsAndLowRank(torch.autograd.Function):
+    """The rows for the base layer, and their product with `down`, whose gradient adds itself to the base layer's."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(rows, down)
+        return rows.view_as(rows), functional.linear(rows, down)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_rows: Tensor, d_low_rank: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows, down = ctx.saved_tensors
+        return d_rows.addmm_(d_low_rank, down), d_low_rank.T @ rows if ctx.needs_input_grad[1] else None
 
 
 def _plain_adapter(layer: Any, x: Tensor) -> str | None:

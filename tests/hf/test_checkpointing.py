@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
 
 import longctx
 from longctx.hf import offload
@@ -47,6 +48,24 @@ def test_each_layer_recomputes_but_attends_once(peft, reentrant, offloaded, monk
         got, each_alone(with_lora(tiny_model("qwen2")) if peft else tiny_model("qwen2"), documents)[2]
     )
     offload.host_pool.cache_clear()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_last_product_of_a_layer_is_not_recomputed(lora, fp8):
+    def flops(checkpointing):
+        model = longctx.patch(with_lora(tiny_model(), r=1) if lora else tiny_model(), fp8_linear=fp8)
+        if not checkpointing:
+            model.gradient_checkpointing_disable()
+        in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            loss_of(model, random_documents(16)).backward()
+        return counter.get_total_flops()
+
+    weights = {name: p.numel() for name, p in tiny_model().model.layers.named_parameters() if p.ndim == 2}
+    last = sum(size for name, size in weights.items() if "down_proj" in name)
+    recomputed = (flops(True) - flops(False)) / (2 * 16)
+    assert recomputed == pytest.approx(sum(weights.values()) - last, abs=last / 2)
 
 
 def test_checkpointing_can_be_turned_off():

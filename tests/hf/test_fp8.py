@@ -1,10 +1,13 @@
 """`fp8_attention` and `fp8_linear` in a patched model."""
 
+import dataclasses
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 import longctx
+from longctx.hf.fp8_products import fp8_linear
 from tests.hf.models import each_alone, gradients, packed, random_documents, tiny_model
 
 BOTH = {"fp8_attention": True, "fp8_linear": True}
@@ -50,6 +53,21 @@ def test_on_a_gpu(lora):
         got = step(model, [document.cuda() for document in documents])
         assert got[0].item() == pytest.approx(loss.item(), rel=0.01)
         assert 0.02 < distance(got[1], expected) < 0.15
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_linear_layer_is_torchaos_own(device):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    torch.manual_seed(0)
+    like = {"device": device, "dtype": torch.float32 if device == "cpu" else torch.bfloat16}
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=device == "cpu")
+    layer = convert_to_float8_training(torch.nn.Linear(32, 48, **like), config=config)
+    rows, low_rank, up = (torch.randn(shape, **like, requires_grad=True) for shape in ((21, 32), (21, 4), (48, 4)))
+    factors, d_out = (rows, layer.weight, layer.bias, low_rank, up), torch.randn(21, 48, **like)
+    outs = fp8_linear(*factors), layer(rows) + low_rank @ up.T
+    for got, want in zip(*([out, *torch.autograd.grad(out, factors, d_out)] for out in outs), strict=True):
+        assert (got - want).norm() <= (1e-6 if device == "cpu" else 8e-3) * want.norm()
 
 
 def test_documents_do_not_share_a_scale():
