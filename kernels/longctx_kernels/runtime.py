@@ -29,7 +29,8 @@ def why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, wherever its arguments live."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
 
 
 # Triton's own two go through its compiler's wrappers, which shows in a decoding step.
@@ -44,6 +45,11 @@ def next_power_of_2(count: int) -> int:
 @functools.cache
 def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and capability(device) == (9, 0)
 
 
 @functools.cache
@@ -65,6 +71,11 @@ def fuses(tensor: torch.Tensor) -> bool:
     if reason and tensor.is_cuda:
         say_once(f"norms, RoPE, activations and the loss run unfused: {reason}")
     return reason is None
+
+
+def launch_bound(tensor: torch.Tensor) -> bool:
+    """Whether a pass over `tensor` takes less time than Triton needs to launch it, as in a decoding step."""
+    return not torch.is_grad_enabled() and tensor.numel() <= 2**22
 
 
 def wants_gradient(*tensors: torch.Tensor) -> bool:

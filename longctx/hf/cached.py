@@ -52,7 +52,7 @@ class CachedLayout(NamedTuple):
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None
     ) -> tuple[Tensor, Tensor]:
         """From [batch, heads, tokens, dim] to `out` and `lse` of the rows laid end to end."""
-        q, k, v = ((t if t.stride(3) == 1 else t.contiguous()).transpose(1, 2) for t in (query, key, value))
+        q, k, v = [(t if t.stride(3) == 1 else t.contiguous()).transpose(1, 2) for t in (query, key, value)]
         if self.row_spans is not None:
             rows = zip(q, k, v, self.row_spans, strict=True)
             outs, lses = zip(*(AttentionCall.checked(*row, scale, softcap).run() for row in rows), strict=True)

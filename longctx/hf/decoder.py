@@ -90,12 +90,13 @@ class DecoderForward:
             documents = Documents.find(arguments["attention_mask"], arguments["position_ids"], None)
         fp8 = self.fp8_attention and cache is None  # rounding a whole cache for each new token would gain nothing
         this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard, fp8)
+        may_matter = shard is not None or documents.real.shape[1] > 1  # hooks would slow every decoding step
         with (
             fp8_paused(cache is not None),
             growing_in_place(cache),
             self._checkpointing(decoder, checkpointed, documents.real),
             self._rope(documents, this_pass),
-            self._layers_without_attention(this_pass) as without_attention,
+            self._layers_without_attention(this_pass, may_matter) as without_attention,
         ):
             output = stock(**arguments, longctx_pass=this_pass)
 
@@ -130,7 +131,7 @@ class DecoderForward:
         checkpointer = Checkpointer(plan, len(checkpointed))
         for layer in checkpointed:
             layer._gradient_checkpointing_func = checkpointer
-        modules = [] if checkpointed else [decoder, *self.layers]
+        modules = [] if checkpointed else [decoder, *(layer for layer in self.layers if layer.training)]
         paused = [module for module in modules if getattr(module, "gradient_checkpointing", False)]
         try:
             for module in paused:
@@ -143,7 +144,7 @@ class DecoderForward:
                 layer._gradient_checkpointing_func = checkpoint_alone
 
     @contextlib.contextmanager
-    def _layers_without_attention(self, this_pass: ForwardPass) -> Iterator[list[nn.Module]]:
+    def _layers_without_attention(self, this_pass: ForwardPass, wanted: bool) -> Iterator[list[nn.Module]]:
         """Collects them as they run. A total would not do: layers may be skipped, repeat, or attend twice."""
         found: list[nn.Module] = []
         calls_before: list[int] = []
@@ -153,7 +154,7 @@ class DecoderForward:
                 found.append(layer)
 
         with contextlib.ExitStack() as hooks:
-            for layer in self.layers:
+            for layer in self.layers if wanted else ():
                 hooks.enter_context(
                     layer.register_forward_pre_hook(lambda *_: calls_before.append(this_pass.attention_calls))
                 )

@@ -49,10 +49,11 @@ def _as_norm(module: Any) -> Forward | None:
 
 def _fused_norm(eps: float, offset: float, module: Any, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
     (x,) = *args, *kwargs.values()
+    weight = module.weight
     # With mixed dtypes and no autocast, models differ in which one they return.
-    if x.dtype != module.weight.dtype and not torch.is_autocast_enabled(x.device.type):
+    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
         return stock(x)
-    return pointwise.rms_norm(x, module.weight, eps, offset)
+    return pointwise.rms_norm(x, weight, eps, offset)
 
 
 def _as_mlp(module: Any) -> Forward | None:
@@ -74,7 +75,7 @@ def _as_mlp(module: Any) -> Forward | None:
 def _fused_mlp(activation: Activation, module: Any, _stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
     (x,) = *args, *kwargs.values()
     mlp = functools.partial(_mlp, module, activation=activation, gated=pointwise.gated)
-    return mlp(x) if (tiles := mlp_tiles()) == 1 or not torch.is_grad_enabled() else tiled(mlp, x, tiles)
+    return mlp(x) if not torch.is_grad_enabled() or (tiles := mlp_tiles()) == 1 else tiled(mlp, x, tiles)
 
 
 def is_fused_mlp(module: nn.Module) -> bool:
@@ -130,11 +131,11 @@ def _fused_rope(stock: Forward, takes_part: bool, *args: Any, **kwargs: Any) -> 
     if kwargs or len(args) != 4:
         return stock(*args, **kwargs)
     q, k, cos, sin = args
-    fits = q.ndim == k.ndim == 4 and cos.shape[:-1] in ((1, q.shape[2]), (len(q), q.shape[2]))
+    fits = q.ndim == k.ndim == 4 and cos.shape[:-1] in ((1, q.shape[2]), (q.shape[0], q.shape[2]))
     fits = fits and k.shape[2:] == q.shape[2:] and (takes_part or cos.shape[-1] == q.shape[3])
     if not fits or cos.requires_grad or sin.requires_grad:
         return stock(*args)
-    return pointwise.rope(q, cos, sin), pointwise.rope(k, cos, sin)
+    return pointwise.rope_both(q, k, cos, sin)
 
 
 def _takes_one_tensor(module: nn.Module) -> bool:

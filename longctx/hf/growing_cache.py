@@ -5,16 +5,17 @@ Here a layer's keys and values are the start of a larger buffer, and new tokens 
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import DynamicLayer
 
 # Only the newest view of a buffer may grow, so a cache that was cropped, reordered or copied gets its own.
-_buffers = WeakIdKeyDictionary()
+# An entry is under that view's id, and goes when the view does.
+_buffers: dict[int, tuple[Tensor, weakref.ref[Tensor]]] = {}
 
 
 @contextlib.contextmanager
@@ -43,14 +44,15 @@ def _update(layer: Any, key_states: Tensor, value_states: Tensor, *args: Any, **
 
 
 def _extended(old: Tensor, new: Tensor) -> Tensor:
-    if (old.shape[:-2], old.shape[-1], old.dtype, old.device) != (new.shape[:-2], new.shape[-1], new.dtype, new.device):
+    (*rows, filled, dim), (*new_rows, added, new_dim) = old.shape, new.shape
+    if (rows, dim, old.dtype, old.device) != (new_rows, new_dim, new.dtype, new.device):
         return torch.cat([old, new], -2)
-    buffer, filled, total = _buffers.pop(old, None), old.shape[-2], old.shape[-2] + new.shape[-2]
+    (buffer, _), total = _buffers.pop(id(old), (None, None)), filled + added
     if buffer is None or buffer.shape[-2] < total or buffer.is_inference() != torch.is_inference_mode_enabled():
-        buffer = new.new_empty(*new.shape[:-2], total + total // 16 + 32, new.shape[-1])
+        buffer = new.new_empty(*rows, total + total // 16 + 32, dim)
         buffer[..., :filled, :] = old
         buffer[..., total:, :] = 0  # torch.save writes the whole buffer
-    buffer.narrow(-2, filled, total - filled).copy_(new)
+    buffer.narrow(-2, filled, added).copy_(new)
     view = buffer.narrow(-2, 0, total)
-    _buffers[view] = buffer
+    _buffers[id(view)] = buffer, weakref.ref(view, functools.partial(_buffers.pop, id(view)))
     return view

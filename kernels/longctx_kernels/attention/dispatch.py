@@ -50,11 +50,7 @@ def _backend_for_fp8(problem: Problem) -> str:
 def _usual_backend(q: Tensor) -> str:
     if q.device.type == "cpu":
         return "torch"
-    return "hopper" if _is_hopper(q.device) else "triton"
-
-
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and runtime.capability(device) == (9, 0)
+    return "hopper" if runtime.is_hopper(q.device) else "triton"
 
 
 def _obstacle(backend: str, problem: Problem) -> str | None:
@@ -67,7 +63,7 @@ def _obstacle(backend: str, problem: Problem) -> str | None:
         return f"it takes head dims up to 256, not {max(dim, value_dim)}"
     if backend == "triton":
         return "it has no FP8" if problem.fp8 else None
-    if not _is_hopper(q.device) or runtime.INTERPRETED:
+    if not runtime.is_hopper(q.device) or runtime.INTERPRETED:
         return "it needs an H100 or H200"
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16, not float32"

@@ -1,5 +1,6 @@
 """The two operations on a cache, each on Triton's kernels where they can run, and otherwise in PyTorch."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -42,4 +43,9 @@ def _backend(cache: Cache) -> Any:
         obstacle = f"it takes head dims up to 256, not {dim}"
     if obstacle and cache.k.device.type != "cpu":
         runtime.say_once(f"decoding runs on the slower torch backend instead of triton ({obstacle})")
-    return importlib.import_module(f"longctx_kernels.decoding.{'torch' if obstacle else 'triton'}")
+    return _load("torch" if obstacle else "triton")
+
+
+@functools.cache
+def _load(name: str) -> Any:
+    return importlib.import_module(f"longctx_kernels.decoding.{name}")

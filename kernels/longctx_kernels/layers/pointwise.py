@@ -1,6 +1,6 @@
 """RMSNorm, RoPE and gated activations. Each returns the dtype of its first argument.
 
-Without gradients they skip autograd's wrapper, which takes longer than a decoding step's kernel.
+In a decoding step the host sets the pace, so there they take whichever way is launched soonest.
 """
 
 from typing import Literal
@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from longctx_kernels.runtime import fuses
+from longctx_kernels.runtime import fuses, launch_bound
 
 Activation = Literal["silu", "gelu_tanh"]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """Normalise the last dim, and multiply it by `offset + weight`."""
+    if launch_bound(x) and offset == 0 and x.dtype == weight.dtype:
+        return torch.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
     if not fuses(x):
         return rms_norm_twin(x, weight, eps, offset)
     from longctx_kernels.layers.triton.rms_norm import RMSNorm, normalised
@@ -43,6 +45,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (Rope.apply if torch.is_grad_enabled() else rotated)(x, cos, sin)
 
 
+def rope_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    if launch_bound(q) and q.dtype == k.dtype and q.shape[0] == k.shape[0]:
+        return rope(torch.cat([q, k], 1), cos, sin).split_with_sizes([q.shape[1], k.shape[1]], 1)
+    return rope(q, cos, sin), rope(k, cos, sin)
+
+
 def rope_twin(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     width = cos.shape[-1]
     turning = _widened(x[..., :width])
@@ -53,11 +61,11 @@ def rope_twin(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """activation(gate) * up: SwiGLU or GeGLU."""
-    if not fuses(gate):
+    if launch_bound(gate) or not fuses(gate):
         return gated_twin(gate, up, activation)
-    from longctx_kernels.layers.triton.gated import Gated, activated
+    from longctx_kernels.layers.triton.gated import Gated
 
-    return (Gated.apply if torch.is_grad_enabled() else activated)(gate, up, activation == "silu")
+    return Gated.apply(gate, up, activation == "silu")
 
 
 def gated_twin(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from longctx_kernels.attention.tiling import LOWEST
 from longctx_kernels.runtime import cdiv, next_power_of_2
@@ -10,17 +11,18 @@ from longctx_kernels.runtime import cdiv, next_power_of_2
 ELEMENTS = tl.constexpr(4096)
 
 
-def merge(outs: Tensor, lses: Tensor, out: Tensor, earlier_lse: Tensor | None = None) -> Tensor:
+def merge(outs: Tensor, lses: Tensor, out: Tensor, earlier_lse: Tensor | None = None, early: bool = False) -> Tensor:
     """Join [parts, tokens, heads, dim] by their [parts, heads, tokens] into `out`, and return its LSE.
 
     With `earlier_lse`, `out` already holds a result, to which a single part is joined. All are contiguous.
+    If `early`, a Hopper GPU launches this while the kernel before it still runs.
     """
     parts, tokens, heads, dim = outs.shape
     lse = lses.new_empty(heads, tokens)
     tile = (1, 32) if earlier_lse is not None else (64, 1)  # a ring has many rows, and decoding many parts
     _merge[(cdiv(tokens * heads, tile[1]),)](
-        outs, lses, earlier_lse, out, lse, parts, tokens, heads, dim, next_power_of_2(dim), *tile,
-        enable_fp_fusion=True,
+        outs, lses, earlier_lse, out, lse, parts, tokens, heads, dim, next_power_of_2(dim), *tile, early,
+        enable_fp_fusion=True, **({"launch_pdl": True} if early else {}),
     )  # fmt: skip
     return lse
 
@@ -41,7 +43,7 @@ def _accumulate(total_ptr: tl.tensor, part_ptr: tl.tensor, count: tl.int64) -> N
 def _merge(
     outs_ptr: tl.tensor, lses_ptr: tl.tensor, earlier_lse_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor,
     parts: tl.int32, tokens: tl.int32, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PARTS: tl.constexpr, ROWS: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """An online softmax over the parts' LSEs. Tiles are [parts, rows, dims]."""
     rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None], tl.arange(0, BLOCK_DIM)[None, None, :]
@@ -49,6 +51,8 @@ def _merge(
     offsets, changes = rows.to(tl.int64) * DIM + dims, inside & (dims < DIM)
     top, total = tl.full([1, ROWS, 1], LOWEST, tl.float32), tl.zeros([1, ROWS, 1], tl.float32)
     out = tl.zeros([1, ROWS, BLOCK_DIM], tl.float32)
+    if EARLY:
+        gdc_wait()
     if earlier_lse_ptr is not None:
         # There is one part, and under packing it does not reach most rows.
         parts = 1

@@ -19,7 +19,8 @@ def strided(tensor: Tensor) -> tuple[Any, ...]:
 def cache_arguments(cache: Cache) -> tuple[Any, ...]:
     """From a kernel's k_ptr to its PAGE."""
     table, page = (cache.rows, None) if cache.pages is None else (cache.pages, cache.k.shape[1])
-    return *strided(cache.k), *strided(cache.v), table, cache.lengths, len(cache.k), cache.capacity, cache.more, page
+    sizes = cache.k.shape[0], cache.capacity, cache.more, page
+    return *strided(cache.k), *strided(cache.v), table, cache.lengths, *sizes
 
 
 @triton.jit

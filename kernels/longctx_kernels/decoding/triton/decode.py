@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from longctx_kernels.attention.tiling import LN_2, LOWEST
 from longctx_kernels.attention.triton.merge import merge
@@ -14,7 +15,7 @@ from longctx_kernels.attention.triton.tiles import in_base_2, product, scores_an
 from longctx_kernels.decoding.contract import Decoding
 from longctx_kernels.decoding.dispatch import empty_results
 from longctx_kernels.decoding.triton.addresses import UNSPECIALISED, addresses, cache_arguments, filled, strided
-from longctx_kernels.runtime import cdiv, multiprocessors, next_power_of_2
+from longctx_kernels.runtime import INTERPRETED, cdiv, is_hopper, multiprocessors, next_power_of_2
 
 
 class Settings(NamedTuple):
@@ -36,17 +37,18 @@ def decode(call: Decoding) -> tuple[Tensor, Tensor]:
     keys = SETTINGS.tile_bytes // (max(*widths, 64) * q.element_size())
     programs = batch * cdiv(queries * group, rows) * kv_heads
     splits = call.splits or _splits(call, programs)
+    merges_early = splits > 1 and is_hopper(q.device) and not INTERPRETED
 
     out, lse = empty_results(q, cache.v) if splits == 1 else _empty_parts(call, splits)
     _decode[programs, splits](
         *strided(q), *cache_arguments(cache), call.starts, call.real, call.slopes, out, lse, call.scale, call.before,
         call.after, queries, batch * queries, kv_heads, group, dim, value_dim, *widths, call.softcap, rows, keys,
-        num_warps=SETTINGS.warps, num_stages=SETTINGS.stages, enable_fp_fusion=True,
+        merges_early, num_warps=SETTINGS.warps, num_stages=SETTINGS.stages, enable_fp_fusion=True,
     )  # fmt: skip
     if splits == 1:
         return out, lse
     merged = q.new_empty(batch, queries, heads, value_dim)
-    return merged, merge(out, lse, merged)
+    return merged, merge(out, lse, merged, early=merges_early)
 
 
 def _splits(call: Decoding, programs: int) -> int:
@@ -74,7 +76,10 @@ def _decode(
     lse_ptr: tl.tensor, scale: tl.float32, before: tl.int32, after: tl.int32, queries: tl.int32, tokens: tl.int32,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    MERGES_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    if MERGES_EARLY:
+        gdc_launch_dependents()
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head, tile, tiles = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.cdiv(queries * GROUP, ROWS)
     sequence, rows, split = tile // tiles, tile % tiles * ROWS + tl.arange(0, ROWS), tl.program_id(1)

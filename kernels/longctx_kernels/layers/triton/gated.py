@@ -13,18 +13,14 @@ from longctx_kernels.runtime import cdiv, launching_on
 BLOCK = tl.constexpr(1024)
 
 
-def activated(gate: Tensor, up: Tensor, silu: bool) -> Tensor:
-    out = gate.new_empty(gate.shape)
-    _launch(_forward, gate, up, silu, out)
-    return out
-
-
 class Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, silu: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.silu = silu
-        return activated(gate, up, silu)
+        out = gate.new_empty(gate.shape)
+        _launch(_forward, gate, up, silu, out)
+        return out
 
     @staticmethod
     @once_differentiable

@@ -33,7 +33,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Te
         out[..., width:] = x.transpose(1, 2)[..., width:]
     with launching_on(x.device):
         _rotate[(batch * tokens,)](
-            x, *x.stride()[:3], cos.contiguous(), sin.contiguous(), out, tokens, len(cos) * tokens,
+            x, *x.stride()[:3], cos.contiguous(), sin.contiguous(), out, tokens, cos.shape[0] * tokens,
             heads, dim, width // 2, next_power_of_2(heads), next_power_of_2(width // 2), transposed,
             enable_fp_fusion=True,
         )  # fmt: skip
