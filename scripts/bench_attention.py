@@ -113,7 +113,7 @@ CONTENDERS: dict[str, Callable[[Work], Attention]] = {
 }
 
 
-def timed(function: Attention, qkv: list[Tensor], d_out: Tensor, repeats: int) -> tuple[float, float]:
+def timed(function: Attention, qkv: list[Tensor], d_out: Tensor | None, repeats: int) -> tuple[float, float]:
     """Mean milliseconds of the forward and of the backward. A first third as many calls bring the card to load."""
     marks = []
     for _ in range(repeats // 3 + repeats):
@@ -121,7 +121,8 @@ def timed(function: Attention, qkv: list[Tensor], d_out: Tensor, repeats: int) -
         start.record()
         out = function(*qkv)
         middle.record()
-        torch.autograd.grad(out, qkv, d_out)
+        if d_out is not None:
+            torch.autograd.grad(out, qkv, d_out)
         end.record()
         marks.append(events)
     torch.cuda.synchronize()
@@ -144,10 +145,15 @@ def race(title: str, work: Work, rounds: int) -> None:
 
     spans = Spans.causal(work.lengths, work.window)
     flops = 4 * work.heads * work.dim * int((spans.hi - spans.lo).sum())  # of the forward; the backward is 2.5x
+    repeats = max(1, round(50e12 / flops))
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
+    alone: dict[str, list[float]] = {name: [] for name in ("longctx", FP8) if FP8 in names}
     for _ in range(rounds):
         for name in random.sample(names, len(names)):
-            times[name].append(timed(functions[name], qkv, d_out, repeats=max(1, round(50e12 / flops))))
+            times[name].append(timed(functions[name], qkv, d_out, repeats))
+    for _ in range(rounds):  # between backwards, a forward runs at the clock that they leave
+        for name in random.sample(list(alone), len(alone)):
+            alone[name].append(timed(functions[name], qkv, None, 3 * repeats)[0])
     totals = {name: statistics.median(map(sum, pairs)) for name, pairs in times.items()}
     for name, pairs in times.items():
         forward, backward = map(statistics.median, zip(*pairs, strict=True))
@@ -161,6 +167,8 @@ def race(title: str, work: Work, rounds: int) -> None:
             "vs_yardstick": round(totals[names[0]] / totals[name], 3),
             "difference_from_yardstick": round(differences[name], 4),
         }
+        if name in alone:
+            row["forward_alone_ms"] = round(statistics.median(alone[name]), 2)
         print(json.dumps(row), flush=True)
 
 

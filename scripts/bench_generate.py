@@ -59,7 +59,8 @@ def main() -> None:
         if stack == "longctx":
             longctx.patch(model)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if stack == "sdpa-flash" else contextlib.nullcontext():
-            measure(model, 1024, 3)  # compiles
+            for tokens in (1000, 8000):  # compiles, for short prompts and for long ones
+                measure(model, tokens, 3)
             for tokens in args.tokens:
                 times = measure(model, tokens, args.new)
                 print(json.dumps(about | {"stack": stack, "tokens": tokens} | times), flush=True)

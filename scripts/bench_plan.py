@@ -1,6 +1,6 @@
-"""The GPU peak that `longctx plan` gives, beside that of `longctx train`'s second step. Needs a GPU. Prints JSON lines.
+"""The planned GPU peak, beside that of `longctx train`'s second step. Needs a GPU. Prints JSON lines.
 
-The models have real shapes and random weights. No memory key but the optimizer is set.
+The models have real shapes and random weights. No memory key is set. bench_train.py gives the same for Llama-3.1-8B.
 """
 
 import argparse
@@ -11,15 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from bench_train import LLAMA_8B, measure, real_tokens, write_rows
+from bench_train import measure, real_tokens, write_rows
 from transformers import AutoConfig
 
 from longctx.config import Recipe
-from longctx.hf.capacity import GIB
-from longctx.hf.loading import load_config, rehearse
-from longctx.train.plan.fit import fit
-from longctx.train.plan.hardware import Hardware
-from longctx.train.settings import resolved
 
 STEPS = 2
 
@@ -49,14 +44,7 @@ RUNS = {
         8192,
         LORA | {"lora_target_modules": "q_proj,k_proj,v_proj,o_proj"},
     ),
-    "Llama-3.1-8B": Run(LLAMA_8B | {"model_type": "llama"}, 32768, {"optim": "adamw_torch_8bit"}),
 }
-
-
-def planned(recipe: Recipe) -> dict[str, Any]:
-    recipe = resolved(recipe, planning=True)
-    plan = fit(recipe, rehearse(recipe, load_config(recipe)), Hardware.of(recipe))
-    return {"plan": plan.layers._asdict(), "planned_peak_gib": round(plan.gpu_peak / GIB, 2)}
 
 
 def main() -> None:
@@ -79,7 +67,7 @@ def main() -> None:
                 save_final=False, output_dir=f"{folder}/run", **run.keys,
             )  # fmt: skip
             about = {"gpu": torch.cuda.get_device_name(), "model": name, "tokens": run.tokens, **run.keys}
-            print(json.dumps(about | planned(recipe) | measure("longctx", recipe)), flush=True)
+            print(json.dumps(about | measure("longctx", recipe)), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -110,6 +111,7 @@ def measure(stack: str, recipe: Recipe) -> dict[str, Any]:
         return {"error": result.stderr[-2000:]}
     steps = [json.loads(line) for line in Path(recipe.output_dir, "metrics.jsonl").read_text().splitlines()]
     timed, last = steps[1:], steps[-1]  # the first step also compiles
+    plan = re.search(r"(.*)\nThe planned peak is (\S+) GiB", result.stdout)
     return {
         "tokens_per_second": round(statistics.median(step["tokens_per_second"] for step in timed)) if timed else None,
         "timed_steps": len(timed),
@@ -118,6 +120,7 @@ def measure(stack: str, recipe: Recipe) -> dict[str, Any]:
         "peak_gib": round(last["peak_memory_gib"], 2),
         "gpu_activations_gib": round(last["peak_memory_gib"] - last["resting_memory_gib"], 2),
         "host_activations_gib": round(last.get("offloaded_gib", 0), 2),
+        **({"plan": plan[1], "planned_peak_gib": float(plan[2])} if plan else {}),
     }
 
 

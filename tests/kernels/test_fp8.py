@@ -116,6 +116,15 @@ def test_early_keys_that_outscore_all_later_ones(target):
     assert ((out - want).norm(dim=2) < 0.05 * want.norm(dim=1)).all()
 
 
+@on_hopper
+@pytest.mark.parametrize("size", [3, 10, 30, 300])
+def test_scores_so_large_that_a_step_of_their_integers_counts(target, size):
+    spans, (q, k, v) = Spans.causal([1500], device="cuda"), random_inputs(target, 1500, 1500, dim=128)
+    got, want = (results(size * q, size * k, v, spans, q, backend=backend) for backend in ("hopper", "torch"))
+    assert errors(got, want)[0] < 0.03
+    torch.testing.assert_close(got[4], want[4], atol=0.02, rtol=1e-3)
+
+
 @both
 @pytest.mark.parametrize("which", range(4))
 def test_a_huge_value_leaves_the_neighbouring_documents_alone(target, which):

@@ -31,6 +31,7 @@ from tests.train.runs import (
     labelled_rows,
     read_metrics,
     save_model,
+    train,
     write_rows,
 )
 from tests.train.test_engines import ENGINES, run_commands
@@ -118,6 +119,19 @@ def wide(tmp_path):
 
 def losses(folder):
     return [step["loss"] for step in read_metrics(folder)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [{}, {"lora_r": 8}], ids=["all weights", "lora"])
+def test_no_choice_changes_training_on_a_gpu(tmp_path, lora):
+    model = save_model(tmp_path / "model", hidden_size=256, head_dim=128, initializer_range=0.04)
+    keys = lora | {"model_name_or_path": model, "dataset": write_rows(tmp_path / "d.jsonl", labelled_rows(150, 90))}
+    keys |= {"max_length": 256, "dtype": "bfloat16", "learning_rate": 1e-3, "max_steps": 4}
+    choices = [{"kept_layers": 0}, {}, {"offload_activations": True}, {"mlp_tiles": 3, "recomputed_layers": 2}]
+    want, *others = (train(tmp_path / str(i), **keys, **choice) for i, choice in enumerate(choices))
+    for got in others:
+        for name in ("loss", "grad_norm"):
+            assert [step[name] for step in got] == pytest.approx([step[name] for step in want], rel=5e-3)
 
 
 def test_8_bit_adamw_follows_adamw_and_resumes_exactly(tmp_path, wide):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from longctx.config import Recipe
-from longctx.hf.capacity import gpu_memory
+from longctx.hf.capacity import GIB, gpu_memory
 from longctx.hf.layer_plan import LayerPlan
 from longctx.train.plan.advice import refuse_unless_it_fits
 from longctx.train.plan.fit import as_given, fit, wanted_by
@@ -32,4 +32,5 @@ class TrainingPlan:
         least = {name: min(getattr(one, name) for one in everyones) for name in ("gpu_bytes", "host_bytes")}
         plan = fit(self._recipe, self._model, everyones[0]._replace(**least))
         world.accelerator.print(describe_layers(plan.layers, plan.costs.layers))
+        world.accelerator.print(f"The planned peak is {plan.gpu_peak / GIB:.1f} GiB a GPU.")
         return plan.layers
