@@ -190,8 +190,9 @@ def test_qlora_trains_resumes_and_exports_the_model_that_was_trained(tmp_path, w
     assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "run"), rel=1e-5)
 
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    base = AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=settings, device_map="cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # the run's, since each rounds a few weights its own way
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "model", quantization_config=settings, device_map=device)
     final, tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "run/final"), random_documents(30)[0][None]
     assert not hasattr(final.config, "quantization_config")
-    want = PeftModel.from_pretrained(base, tmp_path / "run/adapter").train()(tokens).logits
+    want = PeftModel.from_pretrained(base, tmp_path / "run/adapter").train()(tokens.to(device)).logits.cpu()
     torch.testing.assert_close(final(tokens).logits, want, atol=1e-4, rtol=1e-4)
