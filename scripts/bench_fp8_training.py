@@ -1,9 +1,10 @@
-"""Held-out loss of a small Llama that `longctx train` trains from scratch, in FP8 and twice in bfloat16.
+"""Held-out loss of a small Llama that `longctx train` trains from scratch, in FP8 and in bfloat16 for each seed.
 
 The text is PyTorch's Python source, with each row one document. Needs a GPU. Prints JSON lines.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -19,7 +20,6 @@ from longctx.config import Recipe
 from longctx.recipe_files import save_recipe
 
 MODEL = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 4, "num_key_value_heads": 2}
-RUNS = {"fp8": (0, True), "bfloat16": (0, False), "bfloat16, another seed": (1, False)}
 HELD_OUT_ROWS = 16
 
 
@@ -42,6 +42,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--learning_rate", type=float, default=3e-4)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     args = parser.parse_args()
@@ -51,24 +53,25 @@ def main() -> None:
         vocab = write_rows(Path(folder), args.tokenizer, args.tokens, args.steps)
         sizes = {"vocab_size": vocab, "num_hidden_layers": args.layers, "max_position_embeddings": args.tokens}
         LlamaConfig(**MODEL, **sizes, rope_theta=500000.0, tie_word_embeddings=True).save_pretrained(folder)
-        processes = []
-        for index, (seed, fp8) in enumerate(RUNS.values()):
+        processes, runs = [], list(itertools.product(args.seeds, (False, True)))
+        for index, (seed, fp8) in enumerate(runs):
             recipe = Recipe(
                 model_name_or_path=folder, random_init=True, seed=seed, fp8_attention=fp8, fp8_linear=fp8,
                 dataset=f"{folder}/train.jsonl", eval_dataset=f"{folder}/held-out.jsonl", eval_tasks=["loss"],
-                eval_steps=max(args.steps // 10, 1), max_length=args.tokens, max_steps=args.steps, learning_rate=1e-3,
-                lr_scheduler_type="cosine", warmup_steps=0.1, adam_beta2=0.95, weight_decay=0.1, save_final=False,
-                output_dir=f"{folder}/{index}",
+                eval_steps=max(args.steps // 10, 1), max_length=args.tokens, max_steps=args.steps,
+                learning_rate=args.learning_rate, lr_scheduler_type="cosine", warmup_steps=0.1, adam_beta2=0.95,
+                weight_decay=0.1, save_final=False, output_dir=f"{folder}/{index}",
             )  # fmt: skip
             save_recipe(recipe, path := Path(folder, f"{index}.yaml"))
             processes.append(subprocess.Popen([sys.executable, "-m", "longctx", "train", path], stdout=sys.stderr))
         statuses = [process.wait() for process in processes]
         if any(statuses):
             sys.exit("a run failed")
-        for index, name in enumerate(RUNS):
+        for index, (seed, fp8) in enumerate(runs):
             steps = map(json.loads, Path(folder, str(index), "metrics.jsonl").read_text().splitlines())
             losses = {step["step"]: round(step["eval_loss"], 4) for step in steps if "eval_loss" in step}
-            print(json.dumps({"run": name, "tokens": args.tokens, "held_out_loss": losses}))
+            about = {"tokens": args.tokens, "learning_rate": args.learning_rate, "seed": seed, "fp8": fp8}
+            print(json.dumps(about | {"held_out_loss": losses}))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ from longctx.data.steps import Steps
 from longctx.recipe_files import load_recipe, save_recipe
 
 PEERS = ("liger", "stock")
-LLAMA_8B = {
+LLAMA_8B: dict[str, Any] = {
     "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
     "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
     "rope_parameters": {
@@ -143,7 +143,8 @@ def main() -> None:
     text = real_tokens(args.tokenizer, max(args.tokens) * args.steps)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
-        LlamaConfig(num_hidden_layers=args.layers, **LLAMA_8B).save_pretrained(folder)
+        context = {"max_position_embeddings": max(*args.tokens, LLAMA_8B["max_position_embeddings"])}
+        LlamaConfig(num_hidden_layers=args.layers, **LLAMA_8B | context).save_pretrained(folder)
         for tokens in args.tokens:
             rows = write_rows(Path(folder, f"{tokens}.jsonl"), text, tokens, args.steps)
             for stack in args.stacks:

@@ -122,7 +122,7 @@ def test_scores_so_large_that_a_step_of_their_integers_counts(target, size):
     spans, (q, k, v) = Spans.causal([1500], device="cuda"), random_inputs(target, 1500, 1500, dim=128)
     got, want = (results(size * q, size * k, v, spans, q, backend=backend) for backend in ("hopper", "torch"))
     assert errors(got, want)[0] < 0.03
-    torch.testing.assert_close(got[4], want[4], atol=0.02, rtol=1e-3)
+    torch.testing.assert_close(got[4], want[4], atol=0.02, rtol=3e-3)  # a tie in rounding moves a score by 1e-3
 
 
 @both

@@ -72,6 +72,8 @@ def state_of(recipe: Recipe, model: Any, ranks: int) -> State:
     # ZeRO widens its gradients for the step, and PyTorch's unfused AdamW makes one temporary of each weight.
     copies = str(recipe.engine).startswith("zero") + (recipe.optim == "adamw_torch")
     in_step = 0 if host.optimizer else copies * 4 * trained / (1 if recipe.engine == "ddp" else ranks)
+    if recipe.optim == "adamw_torch_8bit":  # it widens both moments of one weight at a time
+        in_step = 8.0 * max((p.numel() for p in model.parameters() if p.requires_grad), default=0)
     layers_share = _count(p for p in in_layers if p.requires_grad) / max(trained, 1)
     return State(gpu, host, in_step, in_export if gathered and recipe.save_final else 0, casts, layers_share)
 
