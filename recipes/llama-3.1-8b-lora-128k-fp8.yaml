@@ -6,5 +6,5 @@ lora_r: 16
 learning_rate: 1e-4
 lr_scheduler_type: cosine
 warmup_steps: 0.03
-fp8_attention: true
+fp8_attention: true  # see docs/fp8.md for what FP8 costs in quality
 fp8_linear: true

@@ -20,6 +20,7 @@ from longctx.config import Recipe
 from longctx.recipe_files import save_recipe
 
 MODEL = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 4, "num_key_value_heads": 2}
+FP8_KEYS = ["fp8_attention", "fp8_linear"]
 HELD_OUT_ROWS = 16
 
 
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--learning_rate", type=float, default=3e-4)
+    parser.add_argument("--keys", nargs="+", choices=FP8_KEYS, default=FP8_KEYS, help="that an FP8 run turns on")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     args = parser.parse_args()
@@ -56,7 +58,8 @@ def main() -> None:
         processes, runs = [], list(itertools.product(args.seeds, (False, True)))
         for index, (seed, fp8) in enumerate(runs):
             recipe = Recipe(
-                model_name_or_path=folder, random_init=True, seed=seed, fp8_attention=fp8, fp8_linear=fp8,
+                model_name_or_path=folder, random_init=True, seed=seed,
+                fp8_attention=fp8 and "fp8_attention" in args.keys, fp8_linear=fp8 and "fp8_linear" in args.keys,
                 dataset=f"{folder}/train.jsonl", eval_dataset=f"{folder}/held-out.jsonl", eval_tasks=["loss"],
                 eval_steps=max(args.steps // 10, 1), max_length=args.tokens, max_steps=args.steps,
                 learning_rate=args.learning_rate, lr_scheduler_type="cosine", warmup_steps=0.1, adam_beta2=0.95,

@@ -1,12 +1,10 @@
-"""Plot held-out loss in FP8 beside two bfloat16 seeds, from what bench_fp8_training.py prints."""
+"""Plot held-out loss in FP8 beside bfloat16, from what bench_fp8_training.py prints."""
 
 import argparse
 import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
-
-REFERENCE = "bfloat16"
 
 
 def main() -> None:
@@ -15,19 +13,25 @@ def main() -> None:
     parser.add_argument("image", type=Path)
     args = parser.parse_args()
     runs = list(map(json.loads, args.results.read_text().splitlines()))
-    reference = next(run["held_out_loss"] for run in runs if run["run"] == REFERENCE)
+    bfloat16 = {(run["learning_rate"], run["seed"]): run["held_out_loss"] for run in runs if not run["fp8"]}
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     absolute, relative = figure.subplots(1, 2)
     for run in runs:
-        losses = run["held_out_loss"]
-        steps = list(map(int, losses))
-        absolute.plot(steps, list(losses.values()), ".-", label=run["run"])
-        relative.plot(steps, [100 * (loss / reference[step] - 1) for step, loss in losses.items()], ".-")
-    for axes, title in ((absolute, "held-out loss"), (relative, f"above {REFERENCE} (%)")):
-        axes.set(xlabel="step", ylabel=title)
+        pair, losses = (run["learning_rate"], run["seed"]), run["held_out_loss"]
+        steps, colour = list(map(int, losses)), f"C{list(bfloat16).index(pair)}"
+        if run["learning_rate"] == runs[0]["learning_rate"]:
+            style, name = (".--", "FP8") if run["fp8"] else (".-", "bf16")
+            absolute.plot(steps, list(losses.values()), style, color=colour, label=f"{name}, seed {run['seed']}")
+        if run["fp8"]:
+            gaps = [100 * (loss / bfloat16[pair][step] - 1) for step, loss in losses.items()]
+            relative.plot(steps, gaps, ".--", color=colour, label="rate {:g}, seed {}".format(*pair))
+    absolute.set(ylabel=f"held-out loss, at a rate of {runs[0]['learning_rate']:g}")
+    relative.set(ylabel="FP8 above bf16 (%)")
+    for axes in (absolute, relative):
+        axes.set(xlabel="step")
         axes.grid(alpha=0.3)
-    absolute.legend()
+        axes.legend()
     figure.suptitle(f"A small Llama from scratch, on rows of {runs[0]['tokens']:,} tokens")
     figure.savefig(args.image, dpi=110)
 

@@ -72,12 +72,27 @@ def test_every_shipped_recipe_fits_the_hardware_that_it_names(run, name):
     assert "attend twice" not in printed
 
 
-def test_the_peaks_measured_on_an_h100(run):
-    rows = map(json.loads, (Path(__file__).parents[2] / "docs/data/train.jsonl").read_text().splitlines())
-    for row in (row for row in rows if row["stack"] == "longctx"):
-        _, printed = run("plan", lora_r=16, max_length=row["tokens"], kept_layers=0)
-        gpu, host = map(float, re.search(r"peak +(\S+) +(\S+)", printed).groups())
-        assert (gpu, host) == pytest.approx((row["peak_gib"], row["host_activations_gib"]), rel=0.05)
+def peaks(printed):
+    return tuple(map(float, re.search(r"peak +(\S+) +(\S+)", printed).groups()))
+
+
+@pytest.mark.parametrize(("file", "keys"), [("memory", {"kept_layers": 0}), ("train", {})])
+def test_the_peaks_and_speeds_measured_on_an_h100(run, file, keys):
+    stacks = {"longctx": {"lora_r": 16}, "full": {"optim": "adamw_torch_8bit"}}
+    keys = keys | {"shape": LLAMA_8B | {"max_position_embeddings": 262144}, "gpu_memory_gib": 78.6}  # that are free
+    rows = map(json.loads, (Path(__file__).parents[2] / f"docs/data/{file}.jsonl").read_text().splitlines())
+    for row in (row for row in rows if row["stack"] in stacks):
+        _, printed = run("plan", max_length=row["tokens"], **stacks[row["stack"]], **keys)
+        assert peaks(printed) == pytest.approx((row["peak_gib"], row["host_activations_gib"]), rel=0.05)
+        if row.get("tokens_per_second"):
+            speed = int(re.search(r"([\d,]+) tokens/s", printed)[1].replace(",", ""))
+            assert speed == pytest.approx(row["tokens_per_second"], rel=0.05)
+
+
+def test_the_peak_of_a_shallow_model_is_in_the_step_of_8_bit_adamw(run):
+    shape = LLAMA_8B | {"num_hidden_layers": 1}
+    _, printed = run("plan", shape=shape, max_length=8192, optim="adamw_torch_8bit")
+    assert peaks(printed)[0] == pytest.approx(11.12, rel=0.02)  # measured on an H100
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from longctx.train.plan.state import Parts
 from longctx.train.settings import resolved
 
 # Shares of the GPU's peak, from the benchmarks on an H100. The first includes all that lies between the products.
-MATRIX_RATE, HOPPER_RATE, TRITON_RATE = 0.60, 0.61, 0.41
+MATRIX_RATE, HOPPER_RATE, TRITON_RATE = 0.60, 0.66, 0.41
 
 
 def show_plan(recipe: Recipe) -> None:
