@@ -52,7 +52,7 @@ def test_bad_calls_are_refused_by_name(arguments, message):
     ],
 )
 def test_a_slower_backend_says_why_once(monkeypatch, caplog, dim, dtype, deterministic, chosen, reason):
-    monkeypatch.setattr(dispatch, "_is_hopper", lambda device: True)
+    monkeypatch.setattr(runtime, "is_hopper", lambda device: True)
     monkeypatch.setattr(runtime, "why_no_triton", lambda device, dtype: None)
     monkeypatch.setattr(runtime, "INTERPRETED", False)
     runtime.say_once.cache_clear()
