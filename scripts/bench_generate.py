@@ -59,7 +59,7 @@ def main() -> None:
         if stack == "longctx":
             longctx.patch(model)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if stack == "sdpa-flash" else contextlib.nullcontext():
-            for tokens in (1000, 8000):  # compiles, for short prompts and for long ones
+            for tokens in (1024, 8192):  # compiles, for short prompts and for long ones
                 measure(model, tokens, 3)
             for tokens in args.tokens:
                 times = measure(model, tokens, args.new)
