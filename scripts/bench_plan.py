@@ -1,6 +1,7 @@
 """The planned GPU peak, beside that of `longctx train`'s second step. Needs a GPU. Prints JSON lines.
 
-The models have real shapes and random weights. No memory key is set. bench_train.py gives the same for Llama-3.1-8B.
+The models have real shapes and random weights. No memory key is set, but QLoRA is held to a 24 GB card's memory.
+bench_train.py gives the same for Llama-3.1-8B in 16 bits.
 """
 
 import argparse
@@ -11,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from bench_train import measure, real_tokens, write_rows
-from transformers import AutoConfig
+from bench_train import LLAMA_8B, measure, real_tokens, write_rows
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from longctx.config import Recipe
 
@@ -44,7 +45,19 @@ RUNS = {
         8192,
         LORA | {"lora_target_modules": "q_proj,k_proj,v_proj,o_proj"},
     ),
+    "Llama-3.1-8B": Run(
+        {"model_type": "llama", "num_hidden_layers": 32, **LLAMA_8B},
+        65536,
+        LORA | {"load_in_4bit": True, "gpu_memory_gib": 22, "host_memory_gib": 64},
+    ),
 }
+
+
+def save_random_weights(config: Any, folder: str) -> None:
+    """bitsandbytes quantises weights as they are read."""
+    with torch.device("cuda"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
+    torch.cuda.empty_cache()
 
 
 def main() -> None:
@@ -60,10 +73,12 @@ def main() -> None:
         run = RUNS[name]
         with tempfile.TemporaryDirectory() as folder:
             os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
-            AutoConfig.for_model(**run.shape).save_pretrained(folder)
+            (config := AutoConfig.for_model(**run.shape)).save_pretrained(folder)
+            if quantised := "load_in_4bit" in run.keys:
+                save_random_weights(config, folder)
             rows = write_rows(Path(folder, "rows.jsonl"), text, run.tokens, STEPS)
             recipe = Recipe(
-                model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=run.tokens,
+                model_name_or_path=folder, random_init=not quantised, dataset=str(rows), max_length=run.tokens,
                 save_final=False, output_dir=f"{folder}/run", **run.keys,
             )  # fmt: skip
             about = {"gpu": torch.cuda.get_device_name(), "model": name, "tokens": run.tokens, **run.keys}

@@ -103,7 +103,11 @@ def measure(stack: str, recipe: Recipe) -> dict[str, Any]:
     path = Path(recipe.output_dir + ".yaml")
     save_recipe(recipe, path)
     arguments = [__file__, "--peer", stack, str(path)] if stack in PEERS else ["-m", "longctx", "train", str(path)]
-    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    allocator = "expandable_segments:True"
+    if recipe.gpu_memory_gib:  # so that more than this runs out of memory, in loading too
+        share = recipe.gpu_memory_gib * 2**30 / torch.cuda.get_device_properties(0).total_memory
+        allocator += f",per_process_memory_fraction:{share:.4f}"
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": allocator}
     result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     if result.returncode and "out of memory" in result.stderr:
         return {"out_of_memory": True}

@@ -136,10 +136,15 @@ def wide(tmp_path, base):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
-@pytest.mark.parametrize("kind", ["all", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("lora", "offload"))])
+@pytest.mark.parametrize("kind", ["all", *(pytest.param(k, marks=pytest.mark.gpu) for k in ("lora", "offload", "fp8"))])
 def test_one_rank_trains_in_bfloat16_as_ddp_does(tmp_path, wide, engine, kind):
-    offload = {"offload_optimizer": True, "offload_parameters": engine != "zero2", "offload_activations": True}
-    in_processes(1, alone, engine, wide | {"all": {}, "lora": {"lora_r": 8}, "offload": offload}[kind], tmp_path)
+    keys = {
+        "all": {},
+        "lora": {"lora_r": 8},
+        "offload": {"offload_optimizer": True, "offload_parameters": engine != "zero2", "offload_activations": True},
+        "fp8": {"fp8_attention": True, "fp8_linear": True},
+    }
+    in_processes(1, alone, engine, wide | keys[kind], tmp_path)
 
 
 @pytest.mark.gpu
