@@ -36,7 +36,7 @@ class _Gradients(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight, low_rank, up), wanted = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            _product(d_out.device.type, backward=True)(d_out, weight, None) if wanted[0] else None,
+            _multiply(d_out, weight, None, backward=True) if wanted[0] else None,
             d_out.T @ rows if wanted[1] else None,
             d_out.sum(0) if wanted[2] else None,
             d_out @ up if wanted[3] else None,
@@ -48,7 +48,7 @@ class _Value(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _placeholder: Tensor, factors: tuple[Any, ...]) -> Tensor:
         rows, weight, bias, low_rank, up = factors
-        out = _product(rows.device.type, backward=False)(rows, weight, bias)
+        out = _multiply(rows, weight, bias, backward=False)
         return out if up is None else out.addmm_(low_rank, up.T)
 
     @staticmethod
@@ -56,9 +56,18 @@ class _Value(torch.autograd.Function):
         return d_out, None
 
 
+def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, backward: bool) -> Tensor:
+    """rows @ weight.T + bias, or if `backward` rows @ weight, rounded as torchao's recipe says for each.
+
+    Float32 weights are cast here, because the compiler would skip that rounding. One in 16 of a bfloat16 checkpoint's
+    weights lies halfway between two FP8 values, and the smallest update would then move it by a whole step of FP8.
+    """
+    weight, bias = weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype)
+    return _product(rows.device.type, backward)(rows, weight, bias)
+
+
 @functools.cache
 def _product(device: str, backward: bool) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """rows @ weight.T + bias, or if `backward` rows @ weight, rounded as torchao's recipe says for each."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = dataclasses.replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=device == "cpu")
@@ -72,9 +81,9 @@ def _product(device: str, backward: bool) -> Callable[[Tensor, Tensor, Tensor | 
     layer = convert_to_float8_training(nn.Linear(16, 16, bias=False, device="meta"), config=config)
 
     def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = torch.func.functional_call(layer, {"weight": (weight.T if backward else weight).to(rows.dtype)}, rows)
+        out = torch.func.functional_call(layer, {"weight": weight.T if backward else weight}, rows)
         # torchao's result is a view, which may not be changed in place. The compiler removes the copy.
-        return out.clone() if bias is None else out + bias.to(rows.dtype)
+        return out.clone() if bias is None else out + bias
 
     if device == "cpu":
         say_once("on a CPU, fp8_linear is emulated: it rounds as on a GPU, and is no faster")

@@ -70,6 +70,21 @@ def test_a_linear_layer_is_torchaos_own(device):
         assert (got - want).norm() <= (1e-6 if device == "cpu" else 8e-3) * want.norm()
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_update_too_small_for_bfloat16_changes_no_product(device):
+    rows, loaded, d_out = (torch.randn(shape).to(device, torch.bfloat16) for shape in ((21, 32), (48, 32), (21, 48)))
+    updated = loaded.float() * (1 + 1e-4 * torch.randn(48, 32, device=device))
+    outs = [fp8_linear(rows.requires_grad_(), weight, None, None, None) for weight in (loaded, updated)]
+    assert torch.equal(*outs)
+    assert torch.equal(*(torch.autograd.grad(out, rows, d_out)[0] for out in outs))
+
+
+def test_checkpointing_does_not_change_the_rounded_gradient():
+    documents, models = random_documents(200, 1, 130), [longctx.patch(tiny_model(), **BOTH) for _ in "ab"]
+    models[0].gradient_checkpointing_disable()
+    assert distance(*(step(model, documents)[1] for model in models)) < 1e-6
+
+
 def test_documents_do_not_share_a_scale():
     model, (first, second, other) = longctx.patch(tiny_model(), **BOTH).eval(), random_documents(9, 11, 9)
     with torch.no_grad():
