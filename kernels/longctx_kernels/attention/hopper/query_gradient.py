@@ -18,10 +18,10 @@ from longctx_kernels.attention.hopper.tiles import (
     LAUNCH_OPTIONS,
     WARPGROUP_ROWS,
     accumulator,
-    accumulator_layout,
     describe,
     finish_products,
     load_item,
+    load_rows,
     open_tile_channel,
     operand,
     start_products,
@@ -29,13 +29,15 @@ from longctx_kernels.attention.hopper.tiles import (
     tile_width,
 )
 
+WARPGROUPS = gl.constexpr(2)
+
 
 def query_gradient(problem: Problem, factors: Factors, sums: QuerySums) -> Tensor:
     q, k, v, d_out, scales = factors
     (tokens, heads, dim), kv_heads = problem.q.shape, k.shape[1]
     dq = problem.q.new_empty(problem.q.shape)
     width, value_width, group = tile_width(q), tile_width(v), heads // kv_heads
-    keys, jobs = block_keys(max(width, value_width)), count_jobs(tokens, heads, group, 2)
+    keys, jobs = block_keys(max(width, value_width)), count_jobs(tokens, heads, group, WARPGROUPS.value)
     together = kv_heads_together(jobs // kv_heads, kv_heads, q.device)
     _query_gradient[(jobs,)](
         describe(q, WARPGROUP_ROWS.value, width), describe(k, keys, width), describe(v, keys, value_width),
@@ -64,12 +66,12 @@ def _query_gradient(
     scale: gl.float32, dq_scale: gl.float32, tokens: gl.int32, padded_tokens: gl.int32, keys: gl.int32, heads: gl.int32,
     together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, V_STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    job = find_job(gl.program_id(0), lo_ptr, hi_ptr, tokens, together, GROUP, 2, k_desc)
+    job = find_job(gl.program_id(0), lo_ptr, hi_ptr, tokens, together, GROUP, WARPGROUPS, k_desc)
     channels = Channels(
-        open_tile_channel(q_desc, 2, 1),
-        open_tile_channel(do_desc, 2, 1),
-        open_tile_channel(k_desc, 2, 2),
-        open_tile_channel(v_desc, V_STAGES, 2),
+        open_tile_channel(q_desc, WARPGROUPS, 1),
+        open_tile_channel(do_desc, WARPGROUPS, 1),
+        open_tile_channel(k_desc, 2, WARPGROUPS),
+        open_tile_channel(v_desc, V_STAGES, WARPGROUPS),
         None if original_k_desc is None else room_for_originals(original_k_desc, 2),
     )
     fence_async_shared()
@@ -104,8 +106,8 @@ def _load(
     do_desc: tma.tensor_descriptor, original_k_desc: tma.tensor_descriptor, channels: Channels, job: Job,
     GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    for warpgroup in gl.static_range(2):
-        first_row, head = own_queries(job, GROUP, 2, warpgroup)
+    for warpgroup in gl.static_range(WARPGROUPS):
+        first_row, head = own_queries(job, GROUP, WARPGROUPS, warpgroup)
         load_item(channels.q, warpgroup, q_desc, head, first_row)
         load_item(channels.do, warpgroup, do_desc, head, first_row)
     for i in range(job.steps):
@@ -121,9 +123,10 @@ def _differentiate(
 ) -> None:  # fmt: skip
     lse_ptr, minus_delta_ptr, dq_ptr, lo_ptr, hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr = pointers
     tokens, padded_tokens, keys, heads = sizes
-    first_row, head = own_queries(job, GROUP, 2, WARPGROUP)
-    rows = first_row + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, accumulator_layout(channels.k.tiles.shape[1])))
-    lo, hi = gl.load(lo_ptr + rows, rows < tokens, 0), gl.load(hi_ptr + rows, rows < tokens, 0)
+    first_row, head = own_queries(job, GROUP, WARPGROUPS, WARPGROUP)
+    KEYS: gl.constexpr = channels.k.tiles.shape[1]
+    lo, hi = load_rows(lo_ptr, first_row, tokens, KEYS), load_rows(hi_ptr, first_row, tokens, KEYS)
+    rows = first_row + gl.arange(0, WARPGROUP_ROWS, lo.type.layout)
     lse = gl.load(lse_ptr + head * padded_tokens + place_of(rows), rows < tokens, float("inf"))
     minus_delta = gl.load(minus_delta_ptr + head * padded_tokens + place_of(rows), rows < tokens, 0.0)
     if q_scales_ptr is None:
