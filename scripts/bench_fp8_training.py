@@ -29,7 +29,9 @@ def write_rows(folder: Path, tokenizer_name: str, tokens: int, steps: int) -> in
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     files = sorted(Path(torch.__file__).parent.rglob("*.py"))
     random.Random(0).shuffle(files)
-    encoded = iter(tokenizer([file.read_text(encoding="utf-8") for file in files], verbose=False).input_ids)
+    texts = [file.read_text(encoding="utf-8") for file in files]
+    batches = (tokenizer(texts[first : first + 128], verbose=False).input_ids for first in range(0, len(texts), 128))
+    encoded = itertools.chain.from_iterable(batches)
     for name, rows in (("held-out", HELD_OUT_ROWS), ("train", steps)):
         text: list[int] = []
         while len(text) < rows * tokens and (ids := next(encoded, None)) is not None:
@@ -43,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--learning_rate", type=float, default=3e-4)
     parser.add_argument("--keys", nargs="+", choices=FP8_KEYS, default=FP8_KEYS, help="that an FP8 run turns on")
     parser.add_argument("--layers", type=int, default=4)
@@ -55,11 +57,11 @@ def main() -> None:
         vocab = write_rows(Path(folder), args.tokenizer, args.tokens, args.steps)
         sizes = {"vocab_size": vocab, "num_hidden_layers": args.layers, "max_position_embeddings": args.tokens}
         LlamaConfig(**MODEL, **sizes, rope_theta=500000.0, tie_word_embeddings=True).save_pretrained(folder)
-        processes, runs = [], list(itertools.product(args.seeds, (False, True)))
+        processes, runs = [], list(itertools.product(args.seeds, ([], args.keys)))
         for index, (seed, fp8) in enumerate(runs):
             recipe = Recipe(
                 model_name_or_path=folder, random_init=True, seed=seed,
-                fp8_attention=fp8 and "fp8_attention" in args.keys, fp8_linear=fp8 and "fp8_linear" in args.keys,
+                fp8_attention="fp8_attention" in fp8, fp8_linear="fp8_linear" in fp8,
                 dataset=f"{folder}/train.jsonl", eval_dataset=f"{folder}/held-out.jsonl", eval_tasks=["loss"],
                 eval_steps=max(args.steps // 10, 1), max_length=args.tokens, max_steps=args.steps,
                 learning_rate=args.learning_rate, lr_scheduler_type="cosine", warmup_steps=0.1, adam_beta2=0.95,
