@@ -1,4 +1,4 @@
-"""Plot held-out loss in FP8 beside bfloat16, from what bench_fp8_training.py prints."""
+"""Plot held-out loss in FP8 beside bfloat16, from what bench_fp8_training.py prints. Each rate gets a row."""
 
 import argparse
 import json
@@ -14,24 +14,26 @@ def main() -> None:
     args = parser.parse_args()
     runs = list(map(json.loads, args.results.read_text().splitlines()))
     bfloat16 = {(run["learning_rate"], run["seed"]): run["held_out_loss"] for run in runs if not run["fp8"]}
+    rates = sorted({run["learning_rate"] for run in runs})
 
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    absolute, relative = figure.subplots(1, 2)
+    figure = Figure(figsize=(9, 3.4 * len(rates)), layout="constrained")
+    rows = figure.subplots(len(rates), 2, sharey="col", squeeze=False)
     for run in runs:
-        pair, losses = (run["learning_rate"], run["seed"]), run["held_out_loss"]
-        steps, colour = list(map(int, losses)), f"C{list(bfloat16).index(pair)}"
-        if run["learning_rate"] == runs[0]["learning_rate"]:
-            style, name = (".--", "FP8") if run["fp8"] else (".-", "bf16")
-            absolute.plot(steps, list(losses.values()), style, color=colour, label=f"{name}, seed {run['seed']}")
+        rate, seed, losses = run["learning_rate"], run["seed"], run["held_out_loss"]
+        (absolute, relative), steps = rows[rates.index(rate)], list(map(int, losses))
+        style, name = (".--", "FP8") if run["fp8"] else (".-", "bf16")
+        absolute.plot(steps, list(losses.values()), style, color=f"C{seed}", label=f"{name}, seed {seed}")
         if run["fp8"]:
-            gaps = [100 * (loss / bfloat16[pair][step] - 1) for step, loss in losses.items()]
-            relative.plot(steps, gaps, ".--", color=colour, label="rate {:g}, seed {}".format(*pair))
-    absolute.set(ylabel=f"held-out loss, at a rate of {runs[0]['learning_rate']:g}")
-    relative.set(ylabel="FP8 above bf16 (%)")
-    for axes in (absolute, relative):
+            gaps = [100 * (loss / bfloat16[rate, seed][step] - 1) for step, loss in losses.items()]
+            relative.plot(steps, gaps, style, color=f"C{seed}")
+    for rate, (absolute, relative) in zip(rates, rows, strict=True):
+        absolute.set(ylabel=f"held-out loss, at a rate of {rate:g}")
+        relative.set(ylabel="FP8 above bf16 (%)")
+        relative.axhspan(-1, 1, color="0.9", zorder=0)
+    for axes in rows.flat:
         axes.set(xlabel="step")
         axes.grid(alpha=0.3)
-        axes.legend()
+    rows[0, 0].legend(ncols=2, fontsize="small")
     figure.suptitle(f"A small Llama from scratch, on rows of {runs[0]['tokens']:,} tokens")
     figure.savefig(args.image, dpi=110)
 
