@@ -61,7 +61,7 @@ def describe(kernel: Any) -> dict[str, Any]:
     for end, op, rest in code:
         if op == "BRA" and (target := re.search(r"0x(\w+)", rest)):
             body = collections.Counter(name for at, name, _ in code if int(target[1], 16) <= at <= end)
-            if body["MUFU"] >= 16 and body["FSEL"] < 8 and body["BRA"] < 10:  # exponentials, and no mask
+            if body["MUFU"] >= 16 and body["FSEL"] < 8 and body["BRA"] < 16:  # exponentials, and no mask
                 loops.append({"all": body.total(), **dict(body.most_common(12))})
     spills = sum(op in ("STL", "LDL") for _, op, _ in code)
     barriers = [int(at or "0", 16) for at in re.findall(r"SYNCS\.EXCH\S* \w+, \[\w+(?:\+0x(\w+))?\]", sass)]

@@ -185,6 +185,15 @@ def test_hoppers_head_dims(target, dim, value_dim):
     everything_at_once(target, dim, value_dim)
 
 
+@pytest.mark.parametrize("target", HOPPER[:1])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_hoppers_unmasked_steps_start_and_end_at_either_turn(target, dim):
+    """With one head a group, a step is a block of queries. The backward takes the unmasked ones in pairs."""
+    for length in range(128, 1025, 32):
+        for spans in (Spans.causal([length], 450, device="cuda"), Spans.full([length], device="cuda")):
+            assert_exact(target, *random_inputs(target, length, length, 2, 2, dim), spans)
+
+
 @pytest.mark.parametrize("target", HOPPER)
 @pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (256, 256)])
 def test_hoppers_softcap_with_an_odd_group(target, dim, value_dim):

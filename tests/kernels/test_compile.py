@@ -30,6 +30,7 @@ def compiled(*flags):
             ["_key_gradients", "_query_gradient"],
             marks=pytest.mark.slow,
         ),
+        ("--dim 64 --fp8 --softcap 30", ["_key_gradients", "_finish"]),  # nearly fills shared memory
         pytest.param("--dim 256", ["_key_gradients", "_key_gradients", "_query_gradient"], marks=pytest.mark.slow),
     ],
 )

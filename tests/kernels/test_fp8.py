@@ -49,6 +49,8 @@ def test_near_float64(target, dim, value_dim, options):
     ("dims", "heads", "options"),
     [
         ((128, 128), 4, {}),
+        ((128, 128), 2, {}),
+        ((128, 128), 4, {"softcap": 5.0}),
         ((128, 128), 4, {"deterministic": True}),
         ((64, 64), 4, {}),
         ((256, 256), 4, {"softcap": 5.0}),

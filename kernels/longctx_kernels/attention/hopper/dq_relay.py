@@ -43,7 +43,7 @@ def store_ds(relay: Relay, i: gl.tensor, ds: gl.tensor, WARPGROUP: gl.constexpr)
 def end_step(relay: Relay, i: gl.tensor, k: gl.shared_memory_descriptor, WARPGROUP: gl.constexpr) -> None:
     """Publish this step's dS, after the previous one's dQ if it is this warpgroup's turn."""
     if (i & 1 == WARPGROUP) & (i > 0):
-        _compute_dq(relay, i - 1, k)
+        finish_dq(relay, i - 1, start_dq(relay, i - 1, k))
     else:
         fence_async_shared()
     relay.ds.publish(i)
@@ -53,20 +53,25 @@ def end_step(relay: Relay, i: gl.tensor, k: gl.shared_memory_descriptor, WARPGRO
 def end_walk(relay: Relay, steps: gl.tensor, k: gl.shared_memory_descriptor, WARPGROUP: gl.constexpr) -> None:
     if (steps & 1 == WARPGROUP) & (steps > 0):
         relay.ds.wait(steps - 1)
-        _compute_dq(relay, steps - 1, k)
+        finish_dq(relay, steps - 1, start_dq(relay, steps - 1, k))
 
 
 @gluon.jit
-def _compute_dq(relay: Relay, i: gl.tensor, k: gl.shared_memory_descriptor) -> None:
+def start_dq(relay: Relay, i: gl.tensor, k: gl.shared_memory_descriptor) -> gl.tensor:
     ds = relay.ds.tile(i)
     QUERIES: gl.constexpr = ds.shape[0]
     WIDTH: gl.constexpr = k.shape[1]
     unused = gl.zeros([QUERIES, WIDTH], gl.float32, accumulator_layout(WIDTH))
-    pending = warpgroup_mma(ds, k, unused, use_acc=False, is_async=True)
+    return warpgroup_mma(ds, k, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def finish_dq(relay: Relay, i: gl.tensor, pending: gl.tensor) -> None:
+    """Hand step i's dQ to the warp that adds it up. The fence covers the dS that was stored before, too."""
     relay.dq.acquire(i)
     dq = warpgroup_mma_wait(0, deps=[pending])
     # In register order, which stores without bank conflicts; `finish` undoes it.
-    if WIDTH == 64:
+    if dq.shape[1] == 64:
         dq = dq.reshape([2, 4, 2, 8, 8, 4, 2]).permute([0, 1, 4, 3, 5, 2, 6])
     else:
         dq = dq.reshape([4, 2, 8, 2, 8, 4, 2]).permute([3, 0, 4, 2, 5, 1, 6])

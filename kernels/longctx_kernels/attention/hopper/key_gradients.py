@@ -1,7 +1,7 @@
 """dK, dV or both, and with both on request dQ as well.
 
 A program owns 128 keys, 64 to each of two warpgroups, and walks the queries that see them, for every query head
-of the group. Scores are computed transposed, so P and dS stay in registers for dV and dK.
+of the group. The steps of that walk are in `key_steps.py`.
 """
 
 from typing import Any, NamedTuple
@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.hopper import dq_relay
 from longctx_kernels.attention.hopper.channel import Channel
 from longctx_kernels.attention.hopper.compat import tma_load
-from longctx_kernels.attention.hopper.factors import Factors, load_factor, room_for_originals
+from longctx_kernels.attention.hopper.factors import Factors, load_factor, room_for_originals, room_for_scales
 from longctx_kernels.attention.hopper.jobs import kv_heads_together
-from longctx_kernels.attention.hopper.quantize import scales_of_head, scales_seen
-from longctx_kernels.attention.hopper.query_sums import QuerySums, block_queries, load_columns
-from longctx_kernels.attention.hopper.scores import computed_by_now, hide, score_scales, squash, squash_scaled
+from longctx_kernels.attention.hopper.key_steps import walk_queries
+from longctx_kernels.attention.hopper.quantize import scales_of_head
+from longctx_kernels.attention.hopper.query_sums import QuerySums, block_queries
+from longctx_kernels.attention.hopper.scores import score_scales
 from longctx_kernels.attention.hopper.tiles import (
     LAUNCH_OPTIONS,
     WARPGROUP_ROWS,
@@ -27,11 +28,8 @@ from longctx_kernels.attention.hopper.tiles import (
     accumulator_layout,
     describe,
     describe_sums,
-    finish_products,
     load_item,
     open_tile_channel,
-    operand,
-    start_products,
     store_rows,
     tile_width,
 )
@@ -59,11 +57,16 @@ def key_gradients(
         describe(k, KEYS.value, width) if problem.fp8 and sums.dq is not None else None,
         describe(d_out, queries, value_width) if problem.fp8 and dk is not None and dv is not None else None,
     )
+    q_scales, _, _, do_scales = factors.scales
+    query_scales = [  # with larger blocks, shared memory has no room for them
+        describe_sums(scales.flatten(), [queries]) if scales is not None and queries == 64 else None
+        for scales in (q_scales, do_scales)
+    ]
     _key_gradients[key_tiles * together, kv_heads // together](
         describe(factors.q, queries, width), describe(factors.k, KEYS.value, width),
         None if dk is None else describe(factors.v, KEYS.value, value_width),
         describe(d_out if dk is None else factors.d_out, queries, value_width), *originals, *factors.scales,
-        describe_sums(sums.lse, [queries]), describe_sums(sums.minus_delta, [queries]),
+        *query_scales, describe_sums(sums.lse, [queries]), describe_sums(sums.minus_delta, [queries]),
         None if sums.dq is None else describe_sums(sums.dq, [dq_relay.SUM_ROWS.value, 128]), dk, dv,
         *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
         None if problem.deterministic else problem.lo.new_zeros(kv_heads, key_tiles),
@@ -83,6 +86,8 @@ class Channels(NamedTuple):
     q_originals: Any  # buffers, or None; each arrives with its factor
     k_originals: Any
     do_originals: Any
+    q_scales: Any
+    do_scales: Any
 
 
 @gluon.jit(do_not_specialize=["query_blocks", "keys", "together"])
@@ -90,7 +95,8 @@ def _key_gradients(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     do_desc: tma.tensor_descriptor, original_q_desc: tma.tensor_descriptor, original_k_desc: tma.tensor_descriptor,
     original_do_desc: tma.tensor_descriptor, q_scales_ptr: gl.tensor, k_scales_ptr: gl.tensor, v_scales_ptr: gl.tensor,
-    do_scales_ptr: gl.tensor, lse_desc: tma.tensor_descriptor, delta_desc: tma.tensor_descriptor,
+    do_scales_ptr: gl.tensor, q_scales_desc: tma.tensor_descriptor, do_scales_desc: tma.tensor_descriptor,
+    lse_desc: tma.tensor_descriptor, delta_desc: tma.tensor_descriptor,
     dq_desc: tma.tensor_descriptor, dk_ptr: gl.tensor, dv_ptr: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor,
     position_ptr: gl.tensor, inner_scale: gl.tensor, scale: gl.float32, dk_scale: gl.float32, query_blocks: gl.int32,
     keys: gl.int32, together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
@@ -113,20 +119,16 @@ def _key_gradients(
         None if original_q_desc is None else room_for_originals(original_q_desc, STAGES),
         None if original_k_desc is None else room_for_originals(original_k_desc, 1),
         None if original_do_desc is None else room_for_originals(original_do_desc, DO_STAGES),
+        None if q_scales_desc is None else room_for_scales(q_scales_desc, STAGES),
+        None if do_scales_desc is None else room_for_scales(do_scales_desc, DO_STAGES),
     )
     fence_async_shared()
     pointers = (dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr)
     scales, sizes = (inner_scale, scale, dk_scale), (query_blocks * QUERIES, keys, gl.num_programs(1) * together)
     sources = (
-        q_desc,
-        k_desc,
-        v_desc,
-        do_desc,
-        original_q_desc,
-        original_k_desc,
-        original_do_desc,
-        lse_desc,
-        delta_desc,
+        (q_desc, k_desc, v_desc, do_desc),
+        (original_q_desc, original_k_desc, original_do_desc),
+        (lse_desc, delta_desc, q_scales_desc, do_scales_desc),
     )
     gl.warp_specialize(
         [
@@ -151,20 +153,26 @@ def _load(
     sources: gl.tuple, position_ptr: gl.tensor, channels: Channels, walk: Walk, query_blocks: gl.tensor,
     GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    q_desc, k_desc, v_desc, do_desc, original_q_desc, original_k_desc, original_do_desc, lse_desc, delta_desc = sources
+    q_desc, k_desc, v_desc, do_desc = sources[0]
+    original_q_desc, original_k_desc, original_do_desc = sources[1]
+    lse_desc, delta_desc, q_scales_desc, do_scales_desc = sources[2]
     QUERIES: gl.constexpr = q_desc.block_type.shape[1]
+    MORE_BYTES: gl.constexpr = 4 * QUERIES * (1 if q_scales_desc is None else 2)
     load_factor(channels.k, channels.k_originals, 0, k_desc, original_k_desc, walk.kv_head, walk.first_key)
     if v_desc is not None:
         load_item(channels.v, 0, v_desc, walk.kv_head, walk.first_key)
     for i in range(walk.steps):
         block, head = block_and_head(walk, i, GROUP)
         first, padded_row = block * QUERIES, (head * query_blocks + block) * QUERIES
-        arrival = load_factor(channels.q, channels.q_originals, i, q_desc, original_q_desc, head, first, 4 * QUERIES)
+        arrival = load_factor(channels.q, channels.q_originals, i, q_desc, original_q_desc, head, first, MORE_BYTES)
         tma_load(lse_desc, [padded_row], arrival, channels.lse.index(channels.q.slot(i)))
-        arrival = load_factor(
-            channels.do, channels.do_originals, i, do_desc, original_do_desc, head, first, 4 * QUERIES
-        )
+        if q_scales_desc is not None:
+            first_scale = scales_of_head(first, head, query_blocks * QUERIES)
+            tma_load(q_scales_desc, [first_scale], arrival, channels.q_scales.index(channels.q.slot(i)))
+        arrival = load_factor(channels.do, channels.do_originals, i, do_desc, original_do_desc, head, first, MORE_BYTES)
         tma_load(delta_desc, [padded_row], arrival, channels.minus_delta.index(channels.do.slot(i)))
+        if do_scales_desc is not None:
+            tma_load(do_scales_desc, [first_scale], arrival, channels.do_scales.index(channels.do.slot(i)))
         tell_position(position_ptr, walk, i, GROUP)
 
 
@@ -192,107 +200,12 @@ def _differentiate(
     if dk_ptr is not None:
         channels.v.wait(0)
 
-    DV: gl.constexpr = dv_ptr is not None
-    dk, dv = _steps(0, walk.whole_from, dk, dv, given, GROUP, WARPGROUP, DV, True)
-    dk, dv = _steps(walk.whole_from, walk.whole_to, dk, dv, given, GROUP, WARPGROUP, DV, False)
-    dk, dv = _steps(walk.whole_to, walk.steps, dk, dv, given, GROUP, WARPGROUP, DV, True)
+    dk, dv = walk_queries(dk, dv, given, GROUP, WARPGROUP, dv_ptr is not None)
 
     if channels.relay is not None:
         k = channels.k.tile(0) if channels.k_originals is None else channels.k_originals.index(0)
         dq_relay.end_walk(channels.relay, walk.steps, k, WARPGROUP)
     if dk_ptr is not None:
         store_rows(dk_ptr, dk * dk_scale, first_key, keys, walk.kv_head, kv_heads, DIM)
-    if DV:
+    if dv_ptr is not None:
         store_rows(dv_ptr, dv, first_key, keys, walk.kv_head, kv_heads, VALUE_DIM)
-
-
-@gluon.jit
-def _steps(
-    start: gl.tensor, stop: gl.tensor, dk: gl.tensor, dv: gl.tensor, given: gl.tuple, GROUP: gl.constexpr,
-    WARPGROUP: gl.constexpr, DV: gl.constexpr, MASKED: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """The exponentials overlap the product for dP, and dS the one for dV. Its store overlaps dK's."""
-    q_lo, q_hi, channels, walk, inner_scale, scale, rounding = given
-    DK: gl.constexpr = channels.v is not None
-    QUERIES: gl.constexpr = channels.q.tiles.shape[1]
-    OWN: gl.constexpr = WARPGROUP * WARPGROUP_ROWS
-    if rounding is not None:
-        q_scales, do_scales = _query_scales(start, given, GROUP, MASKED)
-    for i in range(start, stop):
-        only = i >> 30  # always 0, but the compiler would otherwise hoist 24 descriptors and spill
-        # Tiles are addressed before the waits, so that nothing stands between a wait and its product.
-        k, q, do = channels.k.tiles.index(only), channels.q.tile(i), channels.do.tile(i)
-        original_k = k if channels.k_originals is None else channels.k_originals.index(only)
-        original_q = q if channels.q_originals is None else channels.q_originals.index(channels.q.slot(i))
-        original_do = do if channels.do_originals is None else channels.do_originals.index(channels.do.slot(i))
-        channels.q.wait(i)
-        if QUERIES == 64:  # once a product runs, a load waits long; twice as many would spill
-            lse = load_columns(channels.lse.index(channels.q.slot(i)))
-        scores = start_products(k.slice(OWN, WARPGROUP_ROWS), q)
-        channels.do.wait(i)
-        if DK:
-            if rounding is None:
-                minus_delta = load_columns(channels.minus_delta.index(channels.do.slot(i)))
-            v = channels.v.tiles.index(only).slice(OWN, WARPGROUP_ROWS)
-            if rounding is None:
-                dp = warpgroup_mma(
-                    v, do.permute((1, 0)), minus_delta.broadcast_to(WARPGROUP_ROWS, QUERIES), is_async=True
-                )
-            else:
-                dp = start_products(v, do)
-        if rounding is None:
-            squashed, outer_scales = squash(finish_products(scores, 1 if DK else 0), inner_scale), scale
-        else:
-            both_scales, dp_scales = rounding[0] * q_scales, rounding[1] * do_scales
-            q_scales, do_scales = _query_scales(i + 1, given, GROUP, MASKED)  # a step early, to hide their latency
-            squashed, outer_scales = squash_scaled(
-                finish_products(scores, 1 if DK else 0), both_scales, inner_scale, scale
-            )
-        if QUERIES != 64:
-            lse = load_columns(channels.lse.index(channels.q.slot(i)))
-        p = gl.exp2(squashed * outer_scales - lse)
-        if MASKED:
-            p = hide(p, q_lo, q_hi, (walk.last_block - i // GROUP) * QUERIES, 0.0)
-        if DV:
-            p_operand = operand(p, original_do.dtype, dv.shape[1])
-            dv = warpgroup_mma(p_operand, original_do, dv, is_async=True)
-
-        if DK:
-            if inner_scale is not None:
-                p *= 1.0 - squashed * squashed
-            if not DV:
-                p = computed_by_now(p)
-                channels.k.wait(0)
-            dp = finish_products(dp, 1 if DV else 0)
-            if rounding is not None:
-                dp = dp * dp_scales[:, None] + load_columns(channels.minus_delta.index(channels.do.slot(i)))
-            ds = (p * dp).to(original_q.dtype)
-            if not DV:
-                channels.do.release(i)
-            ds_operand = operand(ds, ds.dtype, dk.shape[1])
-            dk = warpgroup_mma(ds_operand, original_q, dk, is_async=True)
-
-        if channels.relay is not None:
-            dq_relay.store_ds(channels.relay, i, ds, WARPGROUP)
-        if DV:
-            dv, p_operand = warpgroup_mma_wait(1 if DK else 0, deps=[dv, p_operand])
-            channels.do.release(i)
-        if DK:
-            dk, ds_operand = warpgroup_mma_wait(0, deps=[dk, ds_operand])
-        channels.q.release(i)
-        if channels.relay is not None:
-            dq_relay.end_step(channels.relay, i, original_k, WARPGROUP)
-    return dk, dv
-
-
-@gluon.jit
-def _query_scales(i: gl.tensor, given: gl.tuple, GROUP: gl.constexpr, MASKED: gl.constexpr) -> tuple:
-    """For each key, the scales of the Q and of the dO that it meets in step i."""
-    q_lo, q_hi, channels, walk, _, _, rounding = given
-    _, _, q_scales_ptr, do_scales_ptr, tokens = rounding
-    block, head = block_and_head(walk, i, GROUP)
-    first = block * channels.q.tiles.shape[1]
-    return (
-        scales_seen(scales_of_head(q_scales_ptr, head, tokens), first, q_lo, q_hi, MASKED),
-        scales_seen(scales_of_head(do_scales_ptr, head, tokens), first, q_lo, q_hi, MASKED),
-    )
