@@ -155,7 +155,7 @@ def _fetch_scales(i: gl.tensor, given: gl.tuple, GROUP: gl.constexpr, MASKED: gl
         _, _, q_scales_ptr, do_scales_ptr, tokens = rounding
         block, head = block_and_head(walk, i, GROUP)
         first = block * channels.q.tiles.shape[1]
-        scales = (
+        scales = (  # type: ignore[assignment]
             scales_seen(scales_of_head(q_scales_ptr, head, tokens), first, q_lo, q_hi, MASKED),
             scales_seen(scales_of_head(do_scales_ptr, head, tokens), first, q_lo, q_hi, MASKED),
         )
