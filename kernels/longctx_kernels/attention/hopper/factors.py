@@ -43,11 +43,6 @@ def room_for_originals(source: tma.tensor_descriptor, STAGES: gl.constexpr) -> g
 
 
 @gluon.jit
-def room_for_scales(source: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.float32, [STAGES, source.block_type.shape[0]], source.layout)
-
-
-@gluon.jit
 def load_factor(
     channel: Channel, originals: gl.shared_memory_descriptor, i: gl.tensor, source: tma.tensor_descriptor,
     original_source: tma.tensor_descriptor, head: gl.tensor, first: gl.tensor, MORE_BYTES: gl.constexpr = 0,

@@ -15,7 +15,7 @@ from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.hopper import dq_relay
 from longctx_kernels.attention.hopper.channel import Channel
 from longctx_kernels.attention.hopper.compat import tma_load
-from longctx_kernels.attention.hopper.factors import Factors, load_factor, room_for_originals, room_for_scales
+from longctx_kernels.attention.hopper.factors import Factors, load_factor, room_for_originals
 from longctx_kernels.attention.hopper.jobs import kv_heads_together
 from longctx_kernels.attention.hopper.key_steps import walk_queries
 from longctx_kernels.attention.hopper.quantize import scales_of_head
@@ -30,6 +30,7 @@ from longctx_kernels.attention.hopper.tiles import (
     describe_sums,
     load_item,
     open_tile_channel,
+    room_for_vectors,
     store_rows,
     tile_width,
 )
@@ -113,14 +114,14 @@ def _key_gradients(
         None if v_desc is None else open_tile_channel(v_desc, 1, 2),
         open_tile_channel(q_desc, STAGES, 2),
         open_tile_channel(do_desc, DO_STAGES, 2),
-        gl.allocate_shared_memory(gl.float32, [STAGES, QUERIES], lse_desc.layout),
-        gl.allocate_shared_memory(gl.float32, [DO_STAGES, QUERIES], delta_desc.layout),
+        room_for_vectors(lse_desc, STAGES),
+        room_for_vectors(delta_desc, DO_STAGES),
         None if dq_desc is None else dq_relay.open_relay(dq_desc, dk_ptr.dtype.element_ty, QUERIES),
         None if original_q_desc is None else room_for_originals(original_q_desc, STAGES),
         None if original_k_desc is None else room_for_originals(original_k_desc, 1),
         None if original_do_desc is None else room_for_originals(original_do_desc, DO_STAGES),
-        None if q_scales_desc is None else room_for_scales(q_scales_desc, STAGES),
-        None if do_scales_desc is None else room_for_scales(do_scales_desc, DO_STAGES),
+        None if q_scales_desc is None else room_for_vectors(q_scales_desc, STAGES),
+        None if do_scales_desc is None else room_for_vectors(do_scales_desc, DO_STAGES),
     )
     fence_async_shared()
     pointers = (dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr)

@@ -15,6 +15,7 @@ from longctx_kernels.attention.hopper.tiles import (
     WARPGROUP_ROWS,
     accumulator_layout,
     finish_products,
+    opaque_zero,
     operand,
     start_products,
 )
@@ -46,8 +47,8 @@ def _steps(
             state = _step(i, state, given, GROUP, WARPGROUP, DV, MASKED, None)
     else:  # in pairs the turns at dQ are known; ptxas cannot branch on them while a product runs
         for i in range(start, stop, 2):
-            state = _step(i + _zero(i), state, given, GROUP, WARPGROUP, DV, MASKED, WARPGROUP == 0)
-            state = _step(i + 1 + _zero(i), state, given, GROUP, WARPGROUP, DV, MASKED, WARPGROUP == 1)
+            state = _step(i + opaque_zero(i), state, given, GROUP, WARPGROUP, DV, MASKED, WARPGROUP == 0)
+            state = _step(i + 1 + opaque_zero(i), state, given, GROUP, WARPGROUP, DV, MASKED, WARPGROUP == 1)
     return state[0], state[1]
 
 
@@ -67,7 +68,7 @@ def _step(
     QUERIES: gl.constexpr = channels.q.tiles.shape[1]
     OWN: gl.constexpr = WARPGROUP * WARPGROUP_ROWS
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(QUERIES))
-    only = _zero(i)
+    only = opaque_zero(i)
     # Tiles are addressed before the waits, so that nothing stands between a wait and its product.
     k, q, do = channels.k.tiles.index(only), channels.q.tile(i), channels.do.tile(i)
     original_k = k if channels.k_originals is None else channels.k_originals.index(only)
@@ -160,9 +161,3 @@ def _fetch_scales(i: gl.tensor, given: gl.tuple, GROUP: gl.constexpr, MASKED: gl
             scales_seen(scales_of_head(do_scales_ptr, head, tokens), first, q_lo, q_hi, MASKED),
         )
     return scales
-
-
-@gluon.jit
-def _zero(i: gl.tensor) -> gl.tensor:
-    """The compiler cannot tell that this is 0. It would hoist the descriptors of tiles that it can place, and spill."""
-    return i >> 30

@@ -22,6 +22,7 @@ from longctx_kernels.attention.hopper.tiles import (
     finish_products,
     load_item,
     load_rows,
+    opaque_zero,
     open_tile_channel,
     operand,
     start_products,
@@ -154,7 +155,7 @@ def _steps(
     lo, hi, lse, minus_delta, channels, job, inner_scale, scale, rounding = given
     KEYS: gl.constexpr = channels.k.tiles.shape[1]
     for i in range(start, stop):
-        own, key = WARPGROUP + (i >> 30), job.last_key - i * KEYS  # the compiler would hoist a constant, and spill
+        own, key = WARPGROUP + opaque_zero(i), job.last_key - i * KEYS
         if rounding is not None:
             q_scales, do_scales, k_scales_ptr, v_scales_ptr = rounding
             k_scales = scales_seen(k_scales_ptr, key, lo, hi, MASKED)

@@ -76,6 +76,17 @@ def open_tile_channel(source: tma.tensor_descriptor, STAGES: gl.constexpr, CONSU
 
 
 @gluon.jit
+def room_for_vectors(source: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, [STAGES, source.block_type.shape[0]], source.layout)
+
+
+@gluon.jit
+def opaque_zero(step: gl.tensor) -> gl.tensor:
+    """The compiler cannot tell that this is 0. It would hoist the descriptors of tiles that it can place, and spill."""
+    return step >> 30
+
+
+@gluon.jit
 def load_item(
     channel: Channel, i: gl.tensor, source: tma.tensor_descriptor, head: gl.tensor, first: gl.tensor,
     MORE_BYTES: gl.constexpr = 0,
