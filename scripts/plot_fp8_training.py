@@ -1,9 +1,10 @@
-"""Plot held-out loss in FP8 beside bfloat16, from what bench_fp8_training.py prints. Each rate gets a row."""
+"""Plot held-out loss with both FP8 keys beside bfloat16, from what bench_fp8_training.py prints. A rate gets a row."""
 
 import argparse
 import json
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 
@@ -12,28 +13,30 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("image", type=Path)
     args = parser.parse_args()
-    runs = list(map(json.loads, args.results.read_text().splitlines()))
-    bfloat16 = {(run["learning_rate"], run["seed"]): run["held_out_loss"] for run in runs if not run["fp8"]}
+    runs = sorted(map(json.loads, args.results.read_text().splitlines()), key=lambda run: run["seed"])
     rates = sorted({run["learning_rate"] for run in runs})
 
     figure = Figure(figsize=(9, 3.4 * len(rates)), layout="constrained")
     rows = figure.subplots(len(rates), 2, sharey="col", squeeze=False)
-    for run in runs:
-        rate, seed, losses = run["learning_rate"], run["seed"], run["held_out_loss"]
-        (absolute, relative), steps = rows[rates.index(rate)], list(map(int, losses))
-        style, name = (".--", "FP8") if run["fp8"] else (".-", "bf16")
-        absolute.plot(steps, list(losses.values()), style, color=f"C{seed}", label=f"{name}, seed {seed}")
-        if run["fp8"]:
-            gaps = [100 * (loss / bfloat16[rate, seed][step] - 1) for step, loss in losses.items()]
-            relative.plot(steps, gaps, style, color=f"C{seed}")
     for rate, (absolute, relative) in zip(rates, rows, strict=True):
+        own = [run for run in runs if run["learning_rate"] == rate]
+        steps = list(map(int, own[0]["held_out_loss"]))
+        bfloat16, fp8 = (  # [steps, seeds]
+            np.array([list(run["held_out_loss"].values()) for run in own if len(run["fp8"]) == keys]).T
+            for keys in (0, 2)
+        )
+        for name, losses, style in (("bf16", bfloat16, "C0-"), ("FP8", fp8, "C1--")):
+            absolute.plot(steps, losses, style, linewidth=0.8)[0].set_label(f"{name}, {losses.shape[1]} seeds")
+        gaps = 100 * (fp8 / bfloat16 - 1)
+        relative.plot(steps, gaps, "C1-", linewidth=0.6)[0].set_label("a seed")
+        relative.plot(steps, gaps.mean(1), "k.-", label="the mean")
+        relative.axhspan(-1, 1, color="0.9", zorder=0)
         absolute.set(ylabel=f"held-out loss, at a rate of {rate:g}")
         relative.set(ylabel="FP8 above bf16 (%)")
-        relative.axhspan(-1, 1, color="0.9", zorder=0)
     for axes in rows.flat:
         axes.set(xlabel="step")
         axes.grid(alpha=0.3)
-    rows[0, 0].legend(ncols=2, fontsize="small")
+        axes.legend(fontsize="small")
     figure.suptitle(f"A small Llama from scratch, on rows of {runs[0]['tokens']:,} tokens")
     figure.savefig(args.image, dpi=110)
 
