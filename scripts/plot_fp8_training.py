@@ -13,20 +13,21 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("image", type=Path)
     args = parser.parse_args()
-    runs = sorted(map(json.loads, args.results.read_text().splitlines()), key=lambda run: run["seed"])
+    runs = list(map(json.loads, args.results.read_text().splitlines()))
+    curves = {(run["learning_rate"], run["seed"], *run["fp8"]): run["held_out_loss"] for run in runs}
     rates = sorted({run["learning_rate"] for run in runs})
 
     figure = Figure(figsize=(9, 3.4 * len(rates)), layout="constrained")
     rows = figure.subplots(len(rates), 2, sharey="col", squeeze=False)
     for rate, (absolute, relative) in zip(rates, rows, strict=True):
-        own = [run for run in runs if run["learning_rate"] == rate]
-        steps = list(map(int, own[0]["held_out_loss"]))
-        bfloat16, fp8 = (  # [steps, seeds]
-            np.array([list(run["held_out_loss"].values()) for run in own if len(run["fp8"]) == keys]).T
-            for keys in (0, 2)
+        seeds = sorted({run["seed"] for run in runs if run["learning_rate"] == rate})
+        steps = list(map(int, curves[rate, seeds[0]]))
+        bfloat16, fp8 = (
+            np.array([[curves[(rate, seed, *keys)][str(step)] for seed in seeds] for step in steps])
+            for keys in ((), ("fp8_attention", "fp8_linear"))
         )
         for name, losses, style in (("bf16", bfloat16, "C0-"), ("FP8", fp8, "C1--")):
-            absolute.plot(steps, losses, style, linewidth=0.8)[0].set_label(f"{name}, {losses.shape[1]} seeds")
+            absolute.plot(steps, losses, style, linewidth=0.8)[0].set_label(f"{name}, {len(seeds)} seeds")
         gaps = 100 * (fp8 / bfloat16 - 1)
         relative.plot(steps, gaps, "C1-", linewidth=0.6)[0].set_label("a seed")
         relative.plot(steps, gaps.mean(1), "k.-", label="the mean")
