@@ -60,7 +60,12 @@ class Recipe:
     dtype: Literal["bfloat16", "float32"] | None = _key(None, "bfloat16 on a GPU and float32 on a CPU unless given")
     fp8_attention: bool = _key(False, "run attention in 8 bits, on an H100 or H200; faster, and not exact")
     fp8_linear: bool = _key(False, "run the decoder's linear layers in torchao's FP8; faster, and not exact")
+    attention_backend: Literal["hopper", "cudnn", "triton", "torch"] | None = _key(
+        None, "insist on one of attention's backends; the fastest that can run unless given"
+    )
     trust_remote_code: bool = _key(False, "allow the model's repository to run its own Python code")
+    add_tokens: str | list[str] | None = _key(None, "new tokens for the tokenizer; the embedding grows to hold them")
+    add_special_tokens: str | list[str] | None = _key(None, "likewise, as special tokens, such as a template's own")
 
     dataset: str | Source | list[str | Source] = _key("", "files, folders, patterns or names on the Hub")
     columns: dict[str, str] | None = _key(None, "your names for the columns, as in {text: body}")
@@ -139,6 +144,7 @@ class Recipe:
     ring_size: int | None = _key(
         None, "how much of sequence_parallel_size the ring takes; chosen unless given", least=1
     )
+    ddp_timeout: int = _key(1800, "seconds that a rank waits for the others within a step", least=1)
 
     engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] | None = _key(
         None, "ddp, or the launcher's, unless given"
