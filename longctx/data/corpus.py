@@ -73,6 +73,16 @@ class Corpus:
                 f"{too_long:,} are too long, and {len(self.fates) - too_long:,} have no target"
             )
 
+    @functools.cached_property
+    def token_ids(self) -> np.ndarray:
+        return np.unique(np.concatenate([np.unique(self[int(n)].input_ids) for n in np.flatnonzero(self.lengths)]))
+
+    @functools.cached_property
+    def target_ids(self) -> np.ndarray:
+        documents = (self[int(n)] for n in np.flatnonzero(self.lengths))
+        ids = np.unique(np.concatenate([np.unique((i if labels is None else labels)[1:]) for i, labels in documents]))
+        return ids[ids >= 0]
+
     def __getitem__(self, index: int) -> Document:
         row = self._table[index]
         return Document(row["input_ids"], row["labels"] if len(row["labels"]) else None)

@@ -58,6 +58,14 @@ class Mix:
         passes = [draws / len(pool) for draws, pool in zip(self._draws, self._pools, strict=True)]
         return passes * (len(self.corpora) // len(passes))
 
+    def token_ids(self) -> np.ndarray:
+        """Return the distinct ids of all input tokens, in ascending order."""
+        return np.unique(np.concatenate([corpus.token_ids for corpus in self.corpora]))
+
+    def target_ids(self) -> np.ndarray:
+        """Return the distinct ids that are a target somewhere, in ascending order."""
+        return np.unique(np.concatenate([corpus.target_ids for corpus in self.corpora]))
+
     def order(self, epoch: int) -> np.ndarray:
         """A pool is an endless stream, shuffled anew for each pass, and its rows are spread evenly over the epoch."""
         rows, times = [], []

@@ -11,6 +11,7 @@ from longctx.data.steps import Steps
 _FIXED = (
     "seed", "max_length", "packing", "random_init", "lora_r", "lora_alpha", "lora_target_modules",
     "lora_modules_to_save", "rope_type", "rope_factor", "rope_theta", "rope_long_factor", "load_in_4bit",
+    "add_tokens", "add_special_tokens",
 )  # fmt: skip
 _ADJUSTABLE = (
     "model_name_or_path", "dtype", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay",
@@ -35,7 +36,7 @@ def refuse_changes(folder: Path, step: int, then: dict[str, Any], now: dict[str,
     def changed(name: str, label: str | None = None) -> str:
         return f"cannot go on from {folder}: {label or name} was {then[name]}, and is now {now[name]}"
 
-    then = dict.fromkeys(("fp8_attention", "fp8_linear", "load_in_4bit"), False) | then
+    then = dict.fromkeys(("add_tokens", "add_special_tokens")) | then  # checkpoints of 0.1.0 lack these
     afresh = "or start afresh in another output_dir, or with --overwrite_output_dir"
     for name in (*_FIXED, "optim"):
         if then[name] != now[name]:

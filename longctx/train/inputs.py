@@ -14,8 +14,9 @@ from longctx.hf.tokenizer import load_tokenizer
 
 
 def load_encoder(recipe: Recipe, config: Any) -> Encoder:
-    vocab_size = config.get_text_config().vocab_size
-    return Encoder(load_tokenizer(recipe), vocab_size, recipe.max_length, recipe.overlong)
+    tokenizer = load_tokenizer(recipe)
+    vocab_size = max(config.get_text_config().vocab_size, len(tokenizer or ()))  # the embedding grows to the tokenizer
+    return Encoder(tokenizer, vocab_size, recipe.max_length, recipe.overlong)
 
 
 def training_data(found: list[Files | Hub], encoder: Encoder, recipe: Recipe) -> Mix:
