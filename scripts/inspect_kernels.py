@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,9 +78,11 @@ def describe(kernel: Any) -> dict[str, Any]:
 def attend(args: argparse.Namespace, tokens: int) -> None:
     q, k = (torch.zeros(tokens, heads, args.dim, dtype=getattr(torch, args.dtype)) for heads in (8, 2))
     bounds = torch.zeros(tokens, dtype=torch.int32)
-    problem = Problem(q, k, k, bounds, bounds, 1.0, args.softcap, args.deterministic, args.fp8)
+    problem = Problem(
+        q, k, k, bounds, bounds, scale=1.0, softcap=args.softcap, deterministic=args.deterministic, fp8=args.fp8
+    )
     if args.dropout_and_alibi:
-        problem = problem._replace(dropout=0.1, seed=bounds, slopes=torch.zeros(8, tokens), diagonal=bounds)
+        problem = replace(problem, dropout=0.1, seed=bounds, slopes=torch.zeros(8, tokens), diagonal=bounds)
     backend = load_backend(args.backend)
     backend.backward(problem, *backend.forward(problem), q, None)
 

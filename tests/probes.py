@@ -7,21 +7,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from longctx_kernels.attention import ops
+from longctx_kernels.attention import dispatch
 
 
 @contextlib.contextmanager
 def attention_forwards():
     """Yields a list that gains the backend's name each time a forward kernel really runs."""
-    names, load = [], ops.load_backend
+    names, load = [], dispatch.load_backend
 
     def counting(name):
         backend = load(name)
-        return mock.Mock(
-            forward=lambda problem: names.append(name) or backend.forward(problem), backward=backend.backward
-        )
+        return backend._replace(forward=lambda problem: names.append(name) or backend.forward(problem))
 
-    with mock.patch.object(ops, "load_backend", counting):
+    with mock.patch.object(dispatch, "load_backend", counting):
         yield names
 
 

@@ -15,6 +15,7 @@ from longctx.hf.rotary import length_dependent_from, rope_parameter_sets
 from longctx.hf.sharding import Shard
 from longctx.hf.support import refuse_packing, token_mixers_in_config
 from longctx_kernels.attention.api import AttentionCall, add_sinks
+from longctx_kernels.attention.contract import Options
 from longctx_kernels.runtime import require, wants_gradient
 
 NAME = "longctx"
@@ -35,6 +36,7 @@ class ForwardPass:
     rope_per_document: bool
     shard: Shard | None
     fp8: bool
+    backend: str | None
     attention_calls: int = 0
 
 
@@ -71,12 +73,14 @@ def attend(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
     fp8 = longctx_pass is not None and longctx_pass.fp8
+    backend = None if longctx_pass is None else longctx_pass.backend
+    options = Options(scale=scaling, softcap=softcap, fp8=fp8, dropout=dropout, backend=backend)
     if longctx_pass is not None:
         longctx_pass.attention_calls += 1
         if shard := longctx_pass.shard:
             q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))
             spans = shard.spans(mask.window)
-            return shard.sequence.attend((q, k, v), spans, scaling, softcap, s_aux, run_once, fp8, dropout)[None], None
+            return shard.sequence.attend((q, k, v), spans, options, sinks=s_aux, run=run_once)[None], None
         position_ids = longctx_pass.position_ids
     if position_ids is None:
         raise NotImplementedError(
@@ -95,10 +99,10 @@ def attend(
     layout = mask.layouts[use][0]
 
     if isinstance(layout, CachedLayout):
-        out, _ = add_sinks(*layout.attend(query, key, value, scaling, softcap), s_aux)
+        out, _ = add_sinks(*layout.attend(query, key, value, options), s_aux)
         return out.unflatten(0, layout.starts.shape), None
     q, k, v = layout.flatten(query, key, value)
-    call = AttentionCall.checked(q, k, v, layout.spans, scaling, softcap, fp8=fp8, dropout=dropout)
+    call = AttentionCall.checked(q, k, v, layout.spans, options)
     out, _ = add_sinks(*run_once(call), s_aux)
     return layout.unflatten(out), None
 

@@ -12,6 +12,7 @@ from longctx.hf.layout import first_seen, has_gaps, query_slots, real_keys_of
 from longctx.hf.masks import CausalMask
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall, check_heads, checked_scale
+from longctx_kernels.attention.contract import Options
 from longctx_kernels.decoding.contract import Cache, Decoding
 from longctx_kernels.decoding.dispatch import decode
 
@@ -48,16 +49,17 @@ class CachedLayout(NamedTuple):
             return CachedLayout(documents, starts, padded, slots[0].int().repeat(batch), queries, row_spans)
         return CachedLayout(documents, starts, padded, None, mask.first_query + queries, row_spans)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None
-    ) -> tuple[Tensor, Tensor]:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         """From [batch, heads, tokens, dim] to `out` and `lse` of the rows laid end to end."""
         q, k, v = [(t if t.stride(3) == 1 else t.contiguous()).transpose(1, 2) for t in (query, key, value)]
         if self.row_spans is not None:
             rows = zip(q, k, v, self.row_spans, strict=True)
-            outs, lses = zip(*(AttentionCall.checked(*row, scale, softcap).run() for row in rows), strict=True)
+            outs, lses = zip(*(AttentionCall.checked(*row, options).run() for row in rows), strict=True)
             return (outs[0], lses[0]) if len(q) == 1 else (torch.cat(outs), torch.cat(lses, 1))
         check_heads(q, k, v)
-        cache, scale = Cache(k, v, None, None, self.lengths, self.more), checked_scale(q, scale, softcap)
-        out, lse = decode(Decoding(q, cache, cache.capacity, 0, scale, softcap, self.starts, self.real_keys))
+        cache, scale = (
+            Cache(k, v, None, None, self.lengths, self.more),
+            checked_scale(q, options.scale, options.softcap),
+        )
+        out, lse = decode(Decoding(q, cache, cache.capacity, 0, scale, options.softcap, self.starts, self.real_keys))
         return out.flatten(0, 1), lse

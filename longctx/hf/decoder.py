@@ -51,6 +51,7 @@ class DecoderForward:
     token_mixers: str | None
     offload: bool | None
     fp8_attention: bool
+    attention_backend: str | None
     plan: LayerPlan = field(default_factory=LayerPlan)
 
     @torch.compiler.disable
@@ -89,7 +90,7 @@ class DecoderForward:
             arguments = moved.arguments(arguments)
             documents = Documents.find(arguments["attention_mask"], arguments["position_ids"], None)
         fp8 = self.fp8_attention and cache is None  # rounding a whole cache for each new token would gain nothing
-        this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard, fp8)
+        this_pass = ForwardPass(arguments["position_ids"], self.rotary is not None, shard, fp8, self.attention_backend)
         may_matter = shard is not None or documents.real.shape[1] > 1  # hooks would slow every decoding step
         with (
             fp8_paused(cache is not None),

@@ -23,8 +23,8 @@ from longctx.hf.fp8 import why_no_fp8_linear
 from longctx.hf.patch import patch
 from longctx.hf.quantised import four_bit_settings
 from longctx.hf.support import token_mixers_in_model
-from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.dispatch import choose_backend
+from longctx_kernels.attention.contract import Options
+from longctx_kernels.attention.dispatch import backend_for
 
 
 def load_config(recipe: Recipe, *, may_exceed: bool = False) -> Any:
@@ -153,8 +153,7 @@ def patch_for_training(model: Any, recipe: Recipe) -> Any:
 def attention_backend(recipe: Recipe, config: Any) -> str:
     text = config.get_text_config()
     dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    x = torch.empty(0, 1, dim, dtype=_dtype(recipe), device=_kind_of_device())
-    return choose_backend(Problem(x, x, x, x, x, 1.0, None, False, recipe.fp8_attention), None)
+    return backend_for(dim, _dtype(recipe), _kind_of_device(), Options(fp8=recipe.fp8_attention))
 
 
 def _check_fp8(recipe: Recipe, config: Any) -> None:

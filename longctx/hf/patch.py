@@ -15,6 +15,7 @@ from longctx.hf.masks import describe_mask
 from longctx.hf.overrides import override, restore
 from longctx.hf.rotary import RotaryForward, is_rotary, length_dependent_from
 from longctx.hf.support import refuse_packed_prompt_learning, sparse_attention_in_config, token_mixers_in_model
+from longctx_kernels.attention.dispatch import check_backend_name
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,6 +34,7 @@ def patch(
     offload_activations: bool | None = None,
     fp8_attention: bool = False,
     fp8_linear: bool = False,
+    attention_backend: str | None = None,
 ) -> Model:
     """Give a causal LM longctx's attention, chunked loss, checkpointing and fused layers, in place.
 
@@ -43,7 +45,10 @@ def patch(
         fp8_attention: run attention in 8 bits, on an H100 or H200. Not exact.
         fp8_linear: run the decoder's linear layers in torchao's FP8. Not exact.
             A call that is given a KV cache, as in generate(), uses neither.
+        attention_backend: "hopper", "cudnn", "triton" or "torch": attention runs there, or raises with the reason.
+            By default each call takes the fastest backend that can run it.
     """
+    check_backend_name(attention_backend)
     inner = _transformers_model(model)
     decoder = text_decoder(inner)
     _check_patchable(inner, decoder)
@@ -71,7 +76,14 @@ def patch(
         override(module, rotary if module in decoder.children() else RotaryForward())
     per_document = length_dependent_from(decoder.config) is not None and any(map(is_rotary, decoder.children()))
     mixers = token_mixers_in_model(decoder)
-    forward = DecoderForward(layers, rotary if per_document else None, mixers, offload_activations, fp8_attention)
+    forward = DecoderForward(
+        layers,
+        rotary if per_document else None,
+        mixers,
+        offload=offload_activations,
+        fp8_attention=fp8_attention,
+        attention_backend=attention_backend,
+    )
     override(decoder, forward)
     if per_document and hasattr(inner, "generate"):
         override(inner, rotary.generate, "generate")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,20 +25,20 @@ class RingCall(NamedTuple):
     ring: Group
 
     def run(self) -> tuple[Tensor, Tensor]:
-        return _RingAttention.apply(self, None, *self.own[:3])
+        return _RingAttention.apply(self, None, self.own.q, self.own.k, self.own.v)
 
     def replay(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        return _RingAttention.apply(self, (out, lse), *self.own[:3])
+        return _RingAttention.apply(self, (out, lse), self.own.q, self.own.k, self.own.v)
 
     def steps(self) -> Iterator[AttentionCall | None]:
         """The call against each rank's keys in turn, this rank's first. The next keys arrive while the caller works."""
         dims = self.own.k.shape[2], self.own.v.shape[2]
-        visiting = torch.cat(self.own[1:3], 2)
+        visiting = torch.cat([self.own.k, self.own.v], 2)
         for step in range(self.ring.size):
             transfer = PassOn(visiting, self.ring, tag=0) if step + 1 < self.ring.size else None
             spans = self.spans[(self.ring.rank - step) % self.ring.size]
             k, v = visiting.split(dims, 2)
-            yield None if spans is None else self.own._replace(k=k, v=v, lo=spans.lo, hi=spans.hi).as_part(step)
+            yield None if spans is None else replace(self.own, k=k, v=v, lo=spans.lo, hi=spans.hi).as_part(step)
             if transfer is not None:
                 visiting = transfer.wait()
 
@@ -75,7 +76,8 @@ class _RingAttention(torch.autograd.Function):
         out, lse = (result.detach() for result in known)
         # Tensors go through save_for_backward alone, so that checkpointing can drop them.
         ctx.save_for_backward(*qkv, out, lse)
-        ctx.options, ctx.spans, ctx.ring = call.own[3:], call.spans, call.ring
+        ctx.mask, ctx.options = call.own.tensors()[len(qkv) :], call.own.keywords()
+        ctx.spans, ctx.ring = call.spans, call.ring
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -83,7 +85,7 @@ class _RingAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        call = RingCall(AttentionCall(q, k, v, *ctx.options), ctx.spans, ctx.ring)
+        call = RingCall(AttentionCall(q, k, v, *ctx.mask, **ctx.options), ctx.spans, ctx.ring)
         parts = BackwardParts(call.own, out, lse, d_out, d_lse)
         sizes = k.numel(), v.numel()
         # The float32 sums follow their keys a step behind, and one more hop brings them home.

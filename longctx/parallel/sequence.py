@@ -13,8 +13,11 @@ from longctx.parallel.ring import RingCall
 from longctx.parallel.ulysses import split_heads, split_tokens
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall, add_sinks
+from longctx_kernels.attention.contract import Options
 
 Call = AttentionCall | RingCall
+
+_DEFAULTS = Options()
 
 
 class SpreadSequence:
@@ -42,14 +45,12 @@ class SpreadSequence:
         self,
         qkv: tuple[Tensor, Tensor, Tensor],
         spans: list[Spans | None],
-        scale: float | None = None,
-        softcap: float | None = None,
+        options: Options = _DEFAULTS,
+        *,
         sinks: Tensor | None = None,
         run: Callable[[Call], tuple[Tensor, Tensor]] = lambda call: call.run(),
-        fp8: bool = False,
-        dropout: float = 0.0,
     ) -> Tensor:
-        """This rank's part of the whole sequence's attention, from its parts of q, k and v."""
+        """Return this rank's part of the whole sequence's attention, from its parts of q, k and v."""
         _, sequence, ring, ulysses = self.groups
         if qkv[1].shape[1] % ulysses.size:
             raise ValueError(f"{qkv[1].shape[1]} KV heads do not divide among {ulysses.size} Ulysses ranks")
@@ -58,7 +59,7 @@ class SpreadSequence:
         if own_spans is None:  # this rank holds only padding
             nothing = torch.zeros(len(q), dtype=torch.int32, device=q.device)
             own_spans = Spans(nothing, nothing, len(k))
-        own = AttentionCall.checked(q, k, v, own_spans, scale, softcap, fp8=fp8, dropout=dropout)
+        own = AttentionCall.checked(q, k, v, own_spans, options)
         own = own.as_part(sequence.rank * ring.size)  # ranks may have been seeded alike
         out, lse = run(own if ring.size == 1 else RingCall(own, spans, ring))
         out, _ = add_sinks(out, lse, None if sinks is None else sinks.chunk(ulysses.size)[ulysses.rank])

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from longctx_kernels import Spans, attention, runtime
 from longctx_kernels.attention import dispatch
 from longctx_kernels.attention.api import AttentionCall
-from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.contract import Options, Problem
 from tests.kernels.oracle import GPU_TARGETS, random_inputs, target
 from tests.probes import attention_forwards, largest_tensor
 
@@ -48,7 +48,7 @@ def test_bad_calls_are_refused_by_name(arguments, message):
         (20, torch.bfloat16, False, "triton", "multiples of 8, not 20"),
         (128, torch.float32, False, "triton", "not float32"),
         (192, torch.bfloat16, True, "hopper", None),
-        (512, torch.bfloat16, False, "torch", "up to 256"),
+        (1024, torch.bfloat16, False, "torch", "not 1024"),
     ],
 )
 def test_a_slower_backend_says_why_once(monkeypatch, caplog, dim, dtype, deterministic, chosen, reason):
@@ -58,14 +58,14 @@ def test_a_slower_backend_says_why_once(monkeypatch, caplog, dim, dtype, determi
     runtime.say_once.cache_clear()
     x = torch.empty(4, 2, dim, dtype=dtype, device="meta")
     for _ in range(2):
-        assert dispatch.choose_backend(Problem(x, x, x, x, x, 1.0, None, deterministic, False), None) == chosen
+        assert dispatch.choose_backend(Problem(x, x, x, x, x, scale=1.0, deterministic=deterministic)) == chosen
     assert [reason in message for message in caplog.messages] == ([True] if reason else [])
 
 
 def test_the_op_passes_pytorchs_own_checks():
     leaves = [t.requires_grad_() for t in random_inputs(CPU, 20, 20)]
-    call = AttentionCall.checked(*leaves, Spans.causal([12, 8]))
-    results = torch.library.opcheck(torch.ops.longctx.attention_forward, tuple(call))
+    call = AttentionCall.checked(*leaves, Spans.causal([12, 8]), Options())
+    results = torch.library.opcheck(torch.ops.longctx.attention_forward, call.tensors(), call.keywords())
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -108,7 +108,7 @@ def test_selective_checkpointing_can_keep_it():
 
 def test_a_replayed_call_has_the_same_gradients():
     leaves = [t.requires_grad_() for t in random_inputs(CPU, 30, 30)]
-    call = AttentionCall.checked(*leaves, Spans.causal([30]))
+    call = AttentionCall.checked(*leaves, Spans.causal([30]), Options())
     out, lse = call.run()
     replayed = call.replay(out, lse)[0]
     torch.testing.assert_close(*(torch.autograd.grad(t.square().sum(), leaves) for t in (replayed, out)))
@@ -118,7 +118,7 @@ def test_the_torch_backend_never_holds_all_scores():
     tokens = 4096
     q, k, v = random_inputs(CPU, tokens, tokens, heads=1, kv_heads=1)
     spans, backend = Spans.causal([tokens]), dispatch.load_backend("torch")
-    problem = Problem(q, k, v, spans.lo, spans.hi, 1.0, None, False, False)
+    problem = Problem(q, k, v, spans.lo, spans.hi, scale=1.0)
     with largest_tensor() as largest:
         backend.backward(problem, *backend.forward(problem), q, None)
     assert largest.elements <= q.numel()

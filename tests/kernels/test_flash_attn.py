@@ -21,7 +21,7 @@ def place(request, monkeypatch):
     """Makes random tensors, on a device whose usual backend is the one under test."""
     backend, device, dtype = getattr(request, "param", ON_CPU.values[0])
     if backend:
-        monkeypatch.setattr(dispatch, "_usual_backend", lambda q: backend)
+        monkeypatch.setattr(dispatch.BACKENDS[backend], "is_default_on", lambda device: True)
         monkeypatch.setattr(runtime, "INTERPRETED", backend == "triton")
     return lambda *shape: torch.randn(*shape, 128 if device == "cuda" else 16, device=device, dtype=dtype)
 

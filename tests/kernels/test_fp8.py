@@ -177,4 +177,4 @@ def test_another_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(dispatch.runtime, "why_no_triton", lambda *_: None)
     x = torch.empty(1, 1, 128, device="meta", dtype=torch.bfloat16)
     with pytest.raises(NotImplementedError, match="FP8 attention cannot run here: it needs an H100"):
-        dispatch.choose_backend(Problem(x, x, x, x, x, 1.0, None, False, True), None)
+        dispatch.choose_backend(Problem(x, x, x, x, x, scale=1.0, fp8=True))

@@ -5,6 +5,7 @@ import torch
 
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall
+from longctx_kernels.attention.contract import Options
 from longctx_kernels.attention.parts import BackwardParts, ForwardParts, add_to_sum
 from tests.kernels.oracle import TARGETS, plain_attention, random_inputs
 
@@ -14,10 +15,10 @@ def test_keys_in_parts_give_the_whole_attention(target):
     backend, device, dtype = target
     q, k, v = random_inputs(target, 150, 140, heads=6)
     spans = Spans.from_cu_seqlens(*(torch.tensor(cu, device=device) for cu in ([0, 90, 150], [0, 80, 140])))
-    calls = []
+    calls, options = [], Options(backend=backend)
     for first, end in itertools.pairwise([0, 30, 100, 140]):
         lo, hi = ((bound - first).clamp(0, end - first) for bound in (spans.lo, spans.hi))
-        calls.append(AttentionCall.checked(q, k[first:end], v[first:end], Spans(lo, hi, end - first), backend=backend))
+        calls.append(AttentionCall.checked(q, k[first:end], v[first:end], Spans(lo, hi, end - first), options))
     forward = ForwardParts(q, v.shape[2])
     for call in calls:
         forward.add(call)

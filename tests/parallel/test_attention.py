@@ -10,6 +10,7 @@ from longctx.parallel import layout, ring
 from longctx.parallel.groups import Groups, ulysses_size
 from longctx.parallel.sequence import SpreadSequence
 from longctx_kernels import Spans
+from longctx_kernels.attention.contract import Options
 from tests.kernels.oracle import ON_HOPPER, plain_attention
 from tests.parallel.ranks import on_ranks
 from tests.probes import attention_forwards
@@ -27,8 +28,8 @@ def assert_spread_attention(groups, spans, heads, kv_heads, dims=(8, 8), dtype=t
 
     sequence = SpreadSequence(tokens, groups, device)
     leaves = [t.requires_grad_() for t in (*map(sequence.own_part, qkv), *sinks)]
-    options |= {"sinks": leaves[3] if sinks else None, "fp8": fp8}
-    out = sequence.attend(leaves[:3], sequence.local_spans(spans), **options)
+    options = Options(**options, fp8=fp8)
+    out = sequence.attend(leaves[:3], sequence.local_spans(spans), options, sinks=leaves[3] if sinks else None)
     got = [out, *torch.autograd.grad(out, leaves, sequence.own_part(d_out))]
     if sinks:
         dist.all_reduce(got[4])
@@ -43,7 +44,7 @@ def assert_dropout(groups):
 
     def attend(qkv):
         torch.manual_seed(0)
-        return sequence.whole(sequence.attend(qkv, sequence.local_spans(spans), dropout=0.5))
+        return sequence.whole(sequence.attend(qkv, sequence.local_spans(spans), Options(dropout=0.5)))
 
     qkv, direction = torch.randn(2, 3, 96, 2, 4).double().movedim(2, 0).unbind(1)
     qkv, direction = (sequence.own_part(t).movedim(1, 0) for t in (qkv, direction))

@@ -55,7 +55,7 @@ def as_on_an_h100():
     with (  # a Mock would keep the tensors that it is given alive
         mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *args, **kwargs: None),  # noqa: PT008
         mock.patch("longctx_kernels.runtime.why_no_triton", return_value=None),
-        mock.patch("longctx_kernels.attention.ops.choose_backend", lambda *_: "hopper"),  # noqa: PT008
+        mock.patch("longctx_kernels.attention.dispatch.choose_backend", lambda *_: "hopper"),  # noqa: PT008
         mock.patch.dict(os.environ, {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}),  # for Gluon
         mock.patch.object(offload, "PAGE_BYTES", 100003),
     ):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple, overload
+from dataclasses import replace
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from longctx_kernels.attention import ops
-from longctx_kernels.attention.dispatch import BACKENDS
+from longctx_kernels.attention.contract import Options, Problem
+from longctx_kernels.attention.dispatch import check_backend_name
 from longctx_kernels.attention.dropout import draw_seed
 from longctx_kernels.attention.spans import MAX_TOKENS, Spans
 
@@ -59,71 +61,48 @@ def attention(
         return_lse: also return the scores' log-sum-exp, [heads, tokens], in natural log, sinks included.
         backend: "hopper", "triton" or "torch"; by default the fastest that can run the call.
     """
-    call = AttentionCall.checked(q, k, v, spans, scale, softcap, deterministic, fp8, backend)
-    out, lse = add_sinks(*call.run(), sinks)
+    options = Options(scale=scale, softcap=softcap, deterministic=deterministic, fp8=fp8, backend=backend)
+    out, lse = add_sinks(*AttentionCall.checked(q, k, v, spans, options).run(), sinks)
     return (out, lse) if return_lse else out
 
 
-class AttentionCall(NamedTuple):
-    """The arguments of the forward op. Checkpointing runs a call once, and replays it when it recomputes."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    lo: Tensor
-    hi: Tensor
-    scale: float
-    softcap: float | None
-    deterministic: bool
-    fp8: bool
-    dropout: float
-    seed: Tensor | None
-    slopes: Tensor | None
-    diagonal: Tensor | None
-    backend: str | None
+class AttentionCall(Problem):
+    """A problem that runs differentiably. Checkpointing runs it once, and replays it when it recomputes."""
 
     @staticmethod
-    def checked(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        spans: Spans,
-        scale: float | None = None,
-        softcap: float | None = None,
-        deterministic: bool = False,
-        fp8: bool = False,
-        backend: str | None = None,
-        dropout: float = 0.0,
-    ) -> AttentionCall:
+    def checked(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> AttentionCall:
+        """Return the call on these arguments, or raise an error that names what is wrong with them."""
         check_tensors(q, k, v)
         if not isinstance(spans, Spans):
             raise ValueError(f"spans must be a Spans, such as Spans.causal([tokens]), not a {type(spans).__name__}")
         spans = spans._sized(q.shape[0], k.shape[0])
         if spans.lo.device != q.device:
             raise ValueError(f"the spans are on {spans.lo.device}, but q is on {q.device}")
-        if backend is not None and backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
-        if dropout and fp8:
+        check_backend_name(options.backend)
+        if not 0 <= options.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {options.dropout}")
+        if options.dropout and options.fp8:
             raise NotImplementedError("FP8 attention has no dropout; turn one of them off")
-        options = checked_scale(q, scale, softcap), softcap, deterministic, fp8, dropout
-        seed = draw_seed(q.device) if dropout else None
-        return AttentionCall(q, k, v, spans.lo, spans.hi, *options, seed, None, None, backend)
+        keywords = options.keywords()
+        keywords["scale"] = checked_scale(q, options.scale, options.softcap)
+        seed = draw_seed(q.device) if options.dropout else None
+        return AttentionCall(q, k, v, spans.lo, spans.hi, seed, **keywords)
 
     def as_part(self, number: int) -> AttentionCall:
-        """One of several calls that share a seed, with a dropout mask of its own."""
-        return self if self.seed is None else self._replace(seed=self.seed + number)
+        """Return this call with a dropout mask of its own, as one of several that share a seed."""
+        return self if self.seed is None else replace(self, seed=self.seed + number)
 
     def run(self) -> tuple[Tensor, Tensor]:
-        return ops.attention_forward(*self)
+        """Return `out` and `lse`."""
+        return ops.attention_forward(*self.tensors(), **self.keywords())
 
     def replay(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.ReplayedForward.apply((out, lse), *self)
+        """Return the results of an earlier `run`, attached to the graph as if they had just been computed."""
+        return ops.ReplayedForward.apply((out, lse), self.keywords(), *self.tensors())
 
 
 def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A sink only enlarges the softmax's denominator, so it is applied to the finished result."""
+    """Apply attention sinks to finished results, which is exact: a sink only enlarges the softmax's denominator."""
     if sinks is None:
         return out, lse
     if sinks.shape != lse.shape[:1] or sinks.device != lse.device:
@@ -148,7 +127,7 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """For tensors of [..., heads, dim]."""
+    """Raise ValueError unless these tensors of [..., heads, dim] fit each other."""
     if k.shape[:-1] != v.shape[:-1]:
         problem = "k and v must have the same number of keys and heads"
     elif q.shape[-1] != k.shape[-1]:

@@ -1,94 +1,87 @@
-"""Attention as PyTorch custom ops, so that torch.compile and selective checkpointing see one node each way."""
+"""Attention as PyTorch custom ops, so that torch.compile and selective checkpointing see one node each way.
 
+Both ops take a `Problem`: its tensors by position, and its options by keyword.
+"""
+
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from longctx_kernels.attention import dispatch
 from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.dispatch import choose_backend, load_backend
-from longctx_kernels.runtime import launching_on
 
 
-@torch.library.custom_op("longctx::attention_forward", mutates_args=())
-def attention_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lo: Tensor,
-    hi: Tensor,
-    scale: float,
-    softcap: float | None,
-    deterministic: bool,
-    fp8: bool,
-    dropout: float,
-    seed: Tensor | None,
-    slopes: Tensor | None,
-    diagonal: Tensor | None,
-    backend: str | None,
-) -> tuple[Tensor, Tensor]:
-    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8, dropout, seed, slopes, diagonal)
-    backend = choose_backend(problem, backend)
-    if len(q) == 0 or len(k) == 0:
-        out, lse = _empty_results(q, k, v)
+def _schema(keyword_only: bool) -> str:
+    """Return `Problem`'s options, or its tensors, as arguments in PyTorch's schema language."""
+    fields = (field for field in dataclasses.fields(Problem) if field.kw_only == keyword_only)
+    return ", ".join(f"{field.type} {field.name}".replace(" | None", "?") for field in fields)
+
+
+_PROBLEM = f"{_schema(keyword_only=False)}, *, {_schema(keyword_only=True)}"
+
+
+@torch.library.custom_op("longctx::attention_forward", mutates_args=(), schema=f"({_PROBLEM}) -> (Tensor, Tensor)")
+def attention_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    problem = Problem(*tensors, **options).with_torch_settings()
+    if _is_empty(problem):
+        out, lse = _empty_results(*tensors)
         return out.zero_(), lse.fill_(-torch.inf)
-    with launching_on(q.device):
-        return load_backend(backend).forward(problem)
+    return dispatch.forward(problem)
 
 
-@torch.library.custom_op("longctx::attention_backward", mutates_args=())
+@torch.library.custom_op(
+    "longctx::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
+)
 def attention_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lo: Tensor,
-    hi: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    scale: float,
-    softcap: float | None,
-    deterministic: bool,
-    fp8: bool,
-    dropout: float,
-    seed: Tensor | None,
-    slopes: Tensor | None,
-    diagonal: Tensor | None,
-    backend: str | None,
+    out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *tensors: Any, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = Problem.of(q, k, v, lo, hi, scale, softcap, deterministic, fp8, dropout, seed, slopes, diagonal)
-    backend = choose_backend(problem, backend)
-    if len(q) == 0 or len(k) == 0:
-        return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+    problem = Problem(*tensors, **options).with_torch_settings()
+    if _is_empty(problem):
+        dq, dk, dv = _empty_gradients(out, lse, d_out, d_lse, *tensors)
+        return dq.zero_(), dk.zero_(), dv.zero_()
     d_lse = None if d_lse is None else d_lse.contiguous()
-    with launching_on(q.device):
-        return load_backend(backend).backward(problem, out.contiguous(), lse.contiguous(), d_out, d_lse)
+    return dispatch.backward(problem, out.contiguous(), lse.contiguous(), d_out, d_lse)
+
+
+def _is_empty(problem: Problem) -> bool:
+    """Return whether there is nothing to compute. A call that its backend cannot run is refused even then."""
+    if len(problem.q) and len(problem.k):
+        return False
+    dispatch.choose_backend(problem)
+    return True
 
 
 @attention_forward.register_fake
-def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, Tensor]:
     tokens, heads, _dim = q.shape
     lse_dtype = torch.promote_types(q.dtype, torch.float32)
     return q.new_empty(tokens, heads, v.shape[2]), q.new_empty(heads, tokens, dtype=lse_dtype)
 
 
 @attention_backward.register_fake
-def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_gradients(
+    out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *_: Any,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *ctx.options, seed, slopes, diagonal, ctx.backend = inputs[5:]
-    ctx.save_for_backward(*inputs[:5], *output, seed, slopes, diagonal)
+def _save_for_backward(
+    ctx: Any, inputs: tuple[Tensor | None, ...], keyword_only_inputs: dict[str, Any], output: tuple[Tensor, Tensor]
+) -> None:
+    ctx.options = keyword_only_inputs
+    ctx.save_for_backward(*output, *inputs)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, lo, hi, out, lse, *optional = ctx.saved_tensors
-    options = *ctx.options, *optional, ctx.backend
+    out, lse, *tensors = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    return *attention_backward(q, k, v, lo, hi, out, lse, d_out, d_lse, *options), *[None] * (2 + len(options))
+    return *attention_backward(out, lse, d_out, d_lse, *tensors, **ctx.options), *[None] * (len(tensors) - 3)
 
 
 attention_forward.register_autograd(_gradients, setup_context=_save_for_backward)
@@ -98,11 +91,13 @@ class ReplayedForward(torch.autograd.Function):
     """`attention_forward` with its results already known: the same graph node, and no kernel."""
 
     @staticmethod
-    def forward(ctx: Any, results: tuple[Tensor, Tensor], *inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, results: tuple[Tensor, Tensor], options: dict[str, Any], *tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         out, lse = (result.detach() for result in results)
-        _save_for_backward(ctx, inputs, (out, lse))
+        _save_for_backward(ctx, tensors, options, (out, lse))
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, *gradients)
+        return None, None, *_gradients(ctx, *gradients)

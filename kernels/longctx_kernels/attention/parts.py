@@ -5,7 +5,7 @@ from torch import Tensor
 
 from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.dispatch import choose_backend
+from longctx_kernels.attention.dispatch import choose_backend, load_backend
 from longctx_kernels.attention.merge import merge_into
 from longctx_kernels.attention.ops import attention_backward
 from longctx_kernels.runtime import fuses, launching_on
@@ -29,36 +29,42 @@ class ForwardParts:
 
 
 class BackwardParts:
-    """Given the whole `out` and `lse`, each part's gradients are exact by themselves, and dQ is their sum."""
+    """The gradients over the parts. Given the whole `out` and `lse`, each part's are exact, and dQ is their sum."""
 
     def __init__(self, whole: AttentionCall, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> None:
-        self._whole = whole
-        self._results = out, lse, d_out, None if d_lse is None else d_lse.contiguous()
-        self._hopper = None
-        problem = Problem.of(*whole[:-1])
-        if choose_backend(problem, whole.backend) == "hopper":
-            from longctx_kernels.attention.hopper.backward import BackwardInParts
-
-            if BackwardInParts.takes(problem):
-                with launching_on(out.device):  # its own sum of dQ spares each part three passes over memory
-                    self._hopper = BackwardInParts(problem, *self._results)
-        if self._hopper is None:
-            self._dq = whole.q.new_zeros(whole.q.shape, dtype=lse.dtype)
+        self._device = out.device
+        problem = whole.with_torch_settings()
+        # A backend's own sum of dQ spares each part three passes over memory.
+        own = load_backend(choose_backend(problem)).backward_in_parts
+        kind = own if own is not None and own.takes(problem) else _SeparateBackwards
+        with launching_on(self._device):
+            self._parts = kind(problem, out, lse, d_out, None if d_lse is None else d_lse.contiguous())
 
     def add(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
-        """The gradients of this part's keys and values."""
-        if self._hopper is not None:
-            with launching_on(call.q.device):
-                return self._hopper.add(Problem.of(*call[:-1]))
-        dq, dk, dv = attention_backward(*call[:5], *self._results, *call[5:])
+        """Return the gradients of this part's keys and values."""
+        with launching_on(self._device):
+            return self._parts.add(call.with_torch_settings())
+
+    def query_gradient(self) -> Tensor:
+        """Return dQ, once all parts have been added."""
+        with launching_on(self._device):
+            return self._parts.query_gradient()
+
+
+class _SeparateBackwards:
+    """Runs a whole backward for each part, and adds up their dQ."""
+
+    def __init__(self, problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> None:
+        self._results = out, lse, d_out, d_lse
+        self._dq, self._dtype = problem.q.new_zeros(problem.q.shape, dtype=lse.dtype), problem.q.dtype
+
+    def add(self, part: Problem) -> tuple[Tensor, Tensor]:
+        dq, dk, dv = attention_backward(*self._results, *part.tensors(), **part.keywords())
         add_to_sum(self._dq, dq)
         return dk, dv
 
     def query_gradient(self) -> Tensor:
-        if self._hopper is None:
-            return self._dq.to(self._whole.q.dtype)
-        with launching_on(self._whole.q.device):
-            return self._hopper.query_gradient()
+        return self._dq.to(self._dtype)
 
 
 def add_to_sum(total: Tensor, part: Tensor) -> None:

@@ -1,11 +1,12 @@
 """The `torch` backend: FlashAttention's tiling in plain PyTorch, for CPUs and wherever Triton is missing."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.contract import Kernels, Problem
 from longctx_kernels.attention.dropout import LEVELS, kept, levels_dropped
 from longctx_kernels.attention.quantize import BLOCK, FP8, INT8, quantize, round_weights
 from longctx_kernels.attention.spans import queries_of_keys
@@ -14,8 +15,20 @@ QUERY_TILE = 128
 KEY_TILE = 1024
 
 
+def is_default_on(device: torch.device) -> bool:
+    return True
+
+
+def why_not(problem: Problem) -> str | None:
+    return None
+
+
+def load() -> Kernels:
+    return Kernels(forward, backward)
+
+
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    q, _, v = problem[:3]
+    q, v = problem.q, problem.v
     tokens, heads, _ = q.shape
     out = q.new_empty(tokens, heads, v.shape[2])
     lse = q.new_empty(heads, tokens, dtype=_exact_dtype(q))
@@ -43,7 +56,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, lo, hi = problem[:5]
+    q, k, v, lo, hi = problem.q, problem.k, problem.v, problem.lo, problem.hi
     heads, kv_heads = q.shape[1], k.shape[1]
     dq = q.new_empty(q.shape)
     dk, dv = (t.new_zeros(t.shape, dtype=_exact_dtype(t)) for t in (k, v))
@@ -80,10 +93,10 @@ def _rounded(problem: Problem) -> Problem:
     """With q, k and v as the scores, the output and the weights' gradient take them."""
     if not problem.fp8:
         return problem
-    q, k, v, lo, hi = problem[:5]
+    q, k, v, lo, hi = problem.q, problem.k, problem.v, problem.lo, problem.hi
     of_keys = queries_of_keys(lo, hi, len(k))
-    return problem._replace(
-        q=_in_8_bits(q, lo, hi, INT8), k=_in_8_bits(k, *of_keys, INT8), v=_in_8_bits(v, *of_keys, FP8)
+    return replace(
+        problem, q=_in_8_bits(q, lo, hi, INT8), k=_in_8_bits(k, *of_keys, INT8), v=_in_8_bits(v, *of_keys, FP8)
     )
 
 

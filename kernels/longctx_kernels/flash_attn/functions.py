@@ -9,7 +9,7 @@ from torch import Tensor
 from longctx_kernels.attention.api import check_tensors
 from longctx_kernels.flash_attn.arguments import check_batched, indices, unpacked
 from longctx_kernels.flash_attn.kvcache import flash_attn_with_kvcache
-from longctx_kernels.flash_attn.sequences import Options, attend, gather_pages
+from longctx_kernels.flash_attn.sequences import FlashOptions, attend, gather_pages
 from longctx_kernels.runtime import wants_gradient
 
 FEW_QUERIES = 16  # too few to fill a GPU unless the keys are split
@@ -46,9 +46,10 @@ def flash_attn_func(
             q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
             alibi_slopes=alibi_slopes,
         )  # fmt: skip
-    options = Options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    )
+    options = FlashOptions(
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_attn_probs=return_attn_probs,
+    )  # fmt: skip
     numbers = torch.arange(len(q) + 1, device=q.device)
     cu_q, cu_k = numbers * q.shape[1], numbers * k.shape[1]
     return attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, options, q.shape[:2])
@@ -92,9 +93,10 @@ def flash_attn_varlen_func(
     With `block_table`, [batch, pages of a sequence], k and v are [pages, page size, kv_heads, dim]. The keys in use are
     then copied into room for batch x `max_seqlen_k`.
     """
-    options = Options(
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    )
+    options = FlashOptions(
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_attn_probs=return_attn_probs,
+    )  # fmt: skip
     if (pages := indices("block_table", block_table, len(cu_seqlens_k) - 1, q, ndim=2)) is not None:
         check_batched(k=k, v=v)
         k, v = gather_pages(k, v, pages, cu_seqlens_k, int(max_seqlen_k))

@@ -1,6 +1,7 @@
 """What the dense and the varlen functions share: all become one packed call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 
 from longctx_kernels.attention import dropout
 from longctx_kernels.attention.api import AttentionCall
+from longctx_kernels.attention.contract import Options
 from longctx_kernels.attention.spans import SequenceSpans
 from longctx_kernels.flash_attn.arguments import optional_softcap, reach, slopes_by_sequence, their_lse
 from longctx_kernels.runtime import require
 
 
-class Options(NamedTuple):
-    """In FlashAttention-2's order."""
+class FlashOptions(NamedTuple):
+    """FlashAttention-2's options, under its names."""
 
     dropout_p: float
     softmax_scale: float | None
@@ -27,18 +29,27 @@ class Options(NamedTuple):
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, options: Options, dense: Sequence[int] | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    options: FlashOptions,
+    dense: Sequence[int] | None = None,
 ) -> Any:
     """On [tokens, heads, dim]. Results take the shape of a batch if `dense` gives its sequences and queries."""
     spans = SequenceSpans(cu_q, cu_k, *reach(options.causal, options.window_size))
-    call = AttentionCall.checked(
-        q, k, v, spans, options.softmax_scale, optional_softcap(options.softcap), options.deterministic,
+    ours = Options(
+        scale=options.softmax_scale,
+        softcap=optional_softcap(options.softcap),
+        deterministic=options.deterministic,
         dropout=options.dropout_p,
-    )  # fmt: skip
+    )
+    call = AttentionCall.checked(q, k, v, spans, ours)
     if (slopes := slopes_by_sequence(options.alibi_slopes, len(cu_q) - 1, q)) is not None and len(slopes):
         places = spans.places(len(q))
         of_queries = slopes[places.sequence.clamp(max=len(slopes) - 1)].T.contiguous()
-        call = call._replace(slopes=of_queries, diagonal=places.diagonal.int())
+        call = replace(call, slopes=of_queries, diagonal=places.diagonal.int())
     out, lse = call.run()
     out = out if dense is None else out.unflatten(0, dense)
     if not options.return_attn_probs:

@@ -1,6 +1,13 @@
 """The `hopper` backend: warp-specialised Gluon kernels on TMA and WGMMA, for the H100 and H200."""
 
-from longctx_kernels.attention.hopper.backward import backward
-from longctx_kernels.attention.hopper.forward import forward
+from longctx_kernels.attention.contract import Kernels
+from longctx_kernels.attention.hopper.limits import is_default_on, why_not
 
-__all__ = ["backward", "forward"]
+__all__ = ["is_default_on", "load", "why_not"]
+
+
+def load() -> Kernels:
+    from longctx_kernels.attention.hopper.backward import BackwardInParts, backward
+    from longctx_kernels.attention.hopper.forward import forward
+
+    return Kernels(forward, backward, BackwardInParts)

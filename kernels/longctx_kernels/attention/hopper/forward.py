@@ -1,5 +1,6 @@
 """Forward: on each multiprocessor one loader warp takes jobs from a counter, and feeds 2 or 3 warpgroups."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ from longctx_kernels.runtime import multiprocessors
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     problem = with_addressable_inputs(problem)
-    q, k, v = problem[:3]
+    q, k, v = problem.q, problem.k, problem.v
     width, value_width, value_dim = tile_width(q), tile_width(v), v.shape[2]
     if not problem.fp8:
         keys = block_keys(max(width, value_width))
@@ -52,7 +53,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     q8, k8, v8 = quantize_inputs(problem, v_in_slabs=True)
     # A block's own sum and the running one leave registers for one slab of the values at a time.
     dims, k_desc = min(value_width, SLAB_DIMS.value), describe(k8.values, BLOCK.value, width)
-    problem, scales = problem._replace(q=q8.values), (q8.scales, k8.scales, v8.scales)
+    problem, scales = replace(problem, q=q8.values), (q8.scales, k8.scales, v8.scales)
     (out, lse), *others = (
         _launch(problem, k_desc, describe(slab, dims, BLOCK.value), min(dims, value_dim - index * dims), scales)
         for index, slab in enumerate(v8.values)

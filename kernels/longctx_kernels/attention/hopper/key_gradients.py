@@ -45,7 +45,7 @@ def key_gradients(
     problem: Problem, d_out: Tensor, factors: Factors, sums: QuerySums, dk: Tensor | None, dv: Tensor | None
 ) -> None:
     """Write those of `dk` and `dv` that are given, and add to `sums.dq` if there is one."""
-    q, k, v = problem[:3]
+    q, k, v = problem.q, problem.k, problem.v
     (tokens, heads, dim), (keys, kv_heads, value_dim) = q.shape, v.shape
     width, value_width = tile_width(q), tile_width(v)
     widest = max(width, value_width)

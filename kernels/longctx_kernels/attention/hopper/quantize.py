@@ -18,7 +18,7 @@ SLAB_DIMS = tl.constexpr(128)
 
 
 def quantize_inputs(problem: Problem, *, v_in_slabs: bool) -> tuple[Quantized, Quantized, Quantized]:
-    q, k, v, lo, hi = problem[:5]
+    q, k, v, lo, hi = problem.q, problem.k, problem.v, problem.lo, problem.hi
     of_keys = queries_of_keys(lo, hi, len(k))
     return quantize(q, lo, hi, INT8), quantize(k, *of_keys, INT8), quantize(v, *of_keys, FP8, v_in_slabs)
 

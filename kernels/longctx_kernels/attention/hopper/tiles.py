@@ -5,6 +5,7 @@ dim is padded to a tile's width without a copy.
 """
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ def addressable(tensor: Tensor) -> Tensor:
 
 
 def with_addressable_inputs(problem: Problem) -> Problem:
-    return problem._replace(q=addressable(problem.q), k=addressable(problem.k), v=addressable(problem.v))
+    return replace(problem, q=addressable(problem.q), k=addressable(problem.k), v=addressable(problem.v))
 
 
 def describe(tensor: Tensor, rows: int, width: int) -> TensorDescriptor:

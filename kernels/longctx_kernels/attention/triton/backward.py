@@ -26,7 +26,7 @@ PADDING = tl.constexpr(128)  # of a head's rows between the kernels, so that the
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, lo, hi, scale = problem[:6]
+    q, k, v, lo, hi, scale = problem.q, problem.k, problem.v, problem.lo, problem.hi, problem.scale
     tokens, (keys, kv_heads, _) = len(q), k.shape
     dq, dk, dv = (t.new_empty(t.shape) for t in (q, k, v))
     row_stats = lse.new_zeros(2, len(lse), cdiv(tokens, PADDING.value) * PADDING.value)

@@ -22,7 +22,7 @@ from longctx_kernels.runtime import cdiv
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    q, k, v, lo, hi, scale = problem[:6]
+    q, k, v, lo, hi, scale = problem.q, problem.k, problem.v, problem.lo, problem.hi, problem.scale
     tokens, heads, _ = q.shape
     out = q.new_empty(tokens, heads, v.shape[2])
     lse = q.new_empty(heads, tokens, dtype=torch.float32)

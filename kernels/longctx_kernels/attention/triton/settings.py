@@ -34,7 +34,7 @@ BACKWARD = Kernel(_BACKWARD, {(2, 64): Tiles(64, 64, 4, 3), (2, 128): Tiles(128,
 
 def launch_settings(kernel: Kernel, problem: Problem) -> dict[str, Any]:
     """The compile-time arguments that all three kernels take."""
-    q, k, v = problem[:3]
+    q, k, v = problem.q, problem.k, problem.v
     block_dim, block_value_dim = (max(16, next_power_of_2(t.shape[2])) for t in (q, v))
     on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
     table = kernel.anywhere | kernel.on_hopper if on_hopper else kernel.anywhere
