@@ -17,14 +17,14 @@ from torch import Tensor
 
 from longctx import atomic
 from longctx.config import UserError
+from longctx.ownership import MANIFEST, crc32
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 _FILE_BYTES = 2**29  # a rank holds one file in host memory, twice over
 
 
 def write_tensors(folder: Path, rank: int, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
-    """Returns the files' entries for the manifest."""
+    """Write a rank's rows of the tensors, and return the files' entries for the manifest."""
     entries: dict[str, Any] = {}
     for number, some in enumerate(_in_files(tensors)):
         entries |= write_file(folder / f"rank{rank:05}-{number:05}.safetensors", safetensors.torch.save(some))
@@ -44,7 +44,7 @@ def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None if it is missing or damaged."""
+    """Return a checkpoint's manifest, or None if it is missing or damaged."""
     try:
         contents = json.loads((folder / MANIFEST).read_bytes())
         version, checksum = int(contents.pop("format_version")), contents.pop("crc32", None)
@@ -56,15 +56,11 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def damaged_file(folder: Path, manifest: dict[str, Any], rank: int, ranks: int) -> str | None:
-    """Among this rank's share of the files."""
+    """Return the name of a file, in this rank's share of them, that is missing or fails its checksum."""
     for name, entry in sorted(manifest["files"].items())[rank::ranks]:
         if not (folder / name).is_file() or (folder / name).stat().st_size != entry["bytes"]:
             return name
-        checksum = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(2**24):
-                checksum = zlib.crc32(block, checksum)
-        if checksum != entry["crc32"]:
+        if crc32(folder / name) != entry["crc32"]:
             return name
     return None
 

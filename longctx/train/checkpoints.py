@@ -1,6 +1,5 @@
-"""Choosing the checkpoint to go on from, and saving new ones. Every rank calls each of these."""
+"""Choosing the checkpoint to resume from, and saving new ones. Every rank calls each of these."""
 
-import contextlib
 import sys
 import uuid
 from pathlib import Path
@@ -8,10 +7,11 @@ from typing import Any, NamedTuple
 
 from longctx import atomic
 from longctx.config import Recipe, UserError
+from longctx.ownership import MANIFEST, METRICS
 from longctx.train import checkpoint_format as files
 from longctx.train.continuity import refuse_changes
 from longctx.train.engines import Engine
-from longctx.train.output import METRICS, RunFolder
+from longctx.train.output import RunFolder
 from longctx.train.world import World
 
 
@@ -48,12 +48,17 @@ class Checkpoints:
     def rewind_folder(self) -> None:
         """On the main rank: leave in the run's folder only what leads up to this start."""
         self._run.claim()
+        metrics = (self._start.folder / METRICS).read_bytes() if self._start else b""
+        # A checkpoint that was set aside is of another branch than those that now have the plain names.
+        same_branch = self._start and self._start.folder.resolve() == self._run.checkpoint(self.done).resolve()
         for step, folder in self._run.checkpoints().items():
-            if folder in self._damaged or not (folder / files.MANIFEST).exists():
-                folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
-            elif not self._in_place or step > self.done:
+            if folder in self._damaged or not (folder / MANIFEST).exists():
+                print(f"{folder} is damaged, and is now {atomic.set_aside(folder, 'damaged')}")
+            elif not self._in_place:  # of the run that overwrite_output_dir gives up
                 atomic.remove(folder)
-        self._run.begin(self.done, (self._start.folder / METRICS).read_bytes() if self._start else b"")
+            elif step > self.done or not same_branch:
+                print(f"{folder} is set aside as {atomic.set_aside(folder, 'superseded')}")
+        self._run.begin(self.done, metrics)
 
     def save(self, step: int, engine: Engine) -> None:
         world, folder = self._world, self._run.checkpoint(step)
@@ -66,7 +71,7 @@ class Checkpoints:
             "updates": engine.updates(step),
         }
         try:
-            with atomic.replacing(folder) if world.is_main else contextlib.nullcontext():
+            with atomic.replacing(folder, record=False) if world.is_main else atomic.naming(folder):
                 world.wait()
                 own = files.write_tensors(atomic.partial(folder), world.rank, engine.own_state())
                 entries = {name: entry for part in world.gather(own) for name, entry in part.items()}
@@ -75,14 +80,15 @@ class Checkpoints:
                         atomic.partial(folder) / METRICS, (self._run.path / METRICS).read_bytes()
                     )
                     files.write_manifest(atomic.partial(folder), manifest | {"files": entries})
-        except OSError as error:
-            raise UserError(f"cannot write {folder}: {error}. The checkpoints before it are whole") from None
+        except atomic.WriteError as error:
+            raise UserError(f"{error}. The checkpoints before it are whole") from None
         if world.is_main and self._recipe.save_total_limit:
             for old in list(self._run.checkpoints().values())[self._recipe.save_total_limit :]:
                 atomic.remove(old)
         world.wait()  # a launcher ends every rank once one has exited
 
     def _choose(self) -> _Start | None:
+        """Return the newest whole checkpoint that this command may resume from, or None to start afresh."""
         choice, run = self._recipe.resume_from_checkpoint, self._run
         own = list(run.checkpoints().values())
         overwrites = self._recipe.overwrite_output_dir and choice is not True
@@ -119,5 +125,5 @@ class Checkpoints:
 
     def _damaged_file(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
         world = self._world
-        own = files.damaged_file(folder, manifest, world.rank, world.size) if manifest else files.MANIFEST
+        own = files.damaged_file(folder, manifest, world.rank, world.size) if manifest else MANIFEST
         return next(filter(None, world.gather(own)), None)

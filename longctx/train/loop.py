@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from longctx.config import Recipe
+from longctx.config import Recipe, UserError
 from longctx.data import report
 from longctx.data.sources import find_sources
 from longctx.data.steps import Steps
@@ -44,6 +44,10 @@ def train(recipe: Recipe) -> int:
             steps = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
             world.accelerator.print(_introduction(recipe, steps, suite, world))
             checkpoints = Checkpoints(recipe, folder, world, identity(recipe, config, steps))
+            evaluated = _evaluated_steps(recipe, checkpoints.done, len(steps)) if suite else set()
+            if world.is_main:
+                folder.check_exports()
+                folder.check_steps(range(checkpoints.done + 1, len(steps) + 1), evaluated)
             layers = plan.agreed(world)
             engine = engine_class(recipe)(recipe, config, world)
             follow_plan(engine.model, layers)
@@ -58,9 +62,7 @@ def train(recipe: Recipe) -> int:
                     if world.is_main and step.number == checkpoints.done + 1:
                         checkpoints.rewind_folder()  # only now that a step has succeeded
                         trackers.start(folder.path, checkpoints.run_id, checkpoints.done)
-                    if suite and (
-                        step.number == len(steps) or (recipe.eval_steps and step.number % recipe.eval_steps == 0)
-                    ):
+                    if suite and step.number in evaluated:
                         with meter.paused():
                             metrics |= _evaluate(suite, engine, folder, step.number)
                     if world.is_main:
@@ -77,12 +79,15 @@ def train(recipe: Recipe) -> int:
 
             if world.is_main and checkpoints.done == len(steps):  # only the export was left
                 checkpoints.rewind_folder()
+            if recipe.save_final:
+                engine.check_finite()
             if recipe.save_final and (model := engine.whole_model()) is not None:
                 stop_token = encoder.chat.stop_token if any(corpus.has_chat for corpus in mix.corpora) else None
                 export(model, encoder.tokenizer, engine.dtype, folder.path, stop_token)
                 print(f"The trained model is in {folder.path / 'final'}")
             if world.is_main:
                 folder.finish()
+            world.wait()  # a torchrun whose ranks have left gives up on the others, and may take the store with it
     return 0
 
 
@@ -95,11 +100,16 @@ def _introduction(recipe: Recipe, steps: Steps, suite: Suite | None, world: Worl
     return "\n".join(lines)
 
 
+def _evaluated_steps(recipe: Recipe, done: int, last: int) -> set[int]:
+    every = recipe.eval_steps or last
+    return {step for step in (*range(every, last, every), last) if step > done}
+
+
 def _evaluate(suite: Suite, engine: Engine, folder: RunFolder, step: int) -> dict[str, float]:
     results = suite.run(engine)
     if engine.world.is_main:
         try:
             write_results({"step": step} | results, folder.path / "eval" / f"step-{step}")
-        except OSError as error:  # not worth the steps since the last checkpoint
+        except (OSError, UserError) as error:  # not worth the steps since the last checkpoint
             print(f"longctx: cannot write this evaluation's files: {error}", file=sys.stderr)
     return headline(results)

@@ -106,6 +106,30 @@ class Engine(ABC):
             for part in self._parts:
                 self._restore(parameter, part, functools.partial(read, f"{part}/{name}", first))
 
+    def check_finite(self) -> None:
+        """Raise on every rank if a trained weight is not finite. Each rank looks only at what it holds."""
+        extremes = [extreme for shard in self._master_shards() if shard.numel() for extreme in shard.detach().aminmax()]
+        if self.world.on_any_rank([not all(extreme.isfinite() for extreme in extremes)])[0]:
+            raise UserError("the last step left weights that are not finite, so nothing is saved; lower learning_rate")
+
+    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each trained weight whole and at its master precision, named as in a checkpoint but for `weight/`.
+
+        All ranks must go through it to the end. The first gets a copy on its CPU, and the others an empty tensor.
+        """
+        for name, parameter in self._trained.items():
+            yield name, self._on_main_rank(self._whole(parameter))
+
+    def frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each frozen weight and each persistent buffer, as `trained_weights` does the others."""
+        for name, parameter in self.model.named_parameters():
+            if name not in self._trained:
+                yield name, self._on_main_rank(self._whole(parameter))
+        for name, buffer in self.model.named_buffers():
+            owner, _, own_name = name.rpartition(".")
+            if own_name not in self.model.get_submodule(owner)._non_persistent_buffers_set:
+                yield name, self._on_main_rank(buffer)
+
     def whole_model(self) -> Any:
         """On the main rank, a model that holds every weight whole; None on the others. All ranks must call it."""
         weights = {}
@@ -121,6 +145,13 @@ class Engine(ABC):
         model.load_state_dict(dict(self.model.named_buffers()), strict=False)  # the persistent ones
         model.generation_config.update(**self.model.generation_config.to_diff_dict())
         return model
+
+    def _on_main_rank(self, whole: Tensor) -> Tensor:
+        return whole.detach().to("cpu", copy=True) if self.world.is_main else torch.empty(0, dtype=whole.dtype)
+
+    def _master_shards(self) -> list[Tensor]:
+        """Return this rank's part of the weights that the optimizer updates."""
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def _weighted_batches(self, step: Step) -> list[tuple[dict[str, Any], float]]:
         world = self.world

@@ -87,6 +87,9 @@ class Fsdp(Engine):
         self.optimizer.zero_grad()
         return norm
 
+    def _master_shards(self) -> list[Tensor]:
+        return [_local(weight.detach()) for weight in self._trained.values()]
+
     def _own_rows(self, parameter: nn.Parameter, part: str) -> Tensor:
         return _local(self._held(parameter, part))
 

@@ -77,6 +77,11 @@ class Zero(Engine):
         norm = self._wrapped.get_global_grad_norm()
         return float("nan") if norm is None or norm < 0 else float(norm)  # its ways to say that it overflowed
 
+    def _master_shards(self) -> list[Tensor]:
+        if self.recipe.engine == "zero3":  # its optimizer holds them only while it steps
+            return list(self._wrapped.optimizer.fp32_partitioned_groups_flat)
+        return super()._master_shards()
+
     def _held(self, parameter: nn.Parameter, part: str) -> Tensor:
         import deepspeed
 
