@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from longctx.parallel.groups import Group
+from longctx.parallel.overlap import TRANSFER_SMS
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.parts import BackwardParts, ForwardParts, add_to_sum
@@ -30,15 +31,23 @@ class RingCall(NamedTuple):
     def replay(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         return _RingAttention.apply(self, (out, lse), self.own.q, self.own.k, self.own.v)
 
-    def steps(self) -> Iterator[AttentionCall | None]:
-        """The call against each rank's keys in turn, this rank's first. The next keys arrive while the caller works."""
+    def steps(self, caller_sends: bool = False) -> Iterator[AttentionCall | None]:
+        """Yield the call against each rank's keys, this rank's first, or None where it would see no key.
+
+        The next keys arrive while the caller works, so a call leaves room for a transfer. The last one does so only if
+        the caller has transfers of its own.
+        """
         dims = self.own.k.shape[2], self.own.v.shape[2]
         visiting = torch.cat([self.own.k, self.own.v], 2)
         for step in range(self.ring.size):
             transfer = PassOn(visiting, self.ring, tag=0) if step + 1 < self.ring.size else None
             spans = self.spans[(self.ring.rank - step) % self.ring.size]
             k, v = visiting.split(dims, 2)
-            yield None if spans is None else replace(self.own, k=k, v=v, lo=spans.lo, hi=spans.hi).as_part(step)
+            if spans is None:
+                yield None
+            else:
+                margin = TRANSFER_SMS if transfer is not None or caller_sends else 0
+                yield replace(self.own, k=k, v=v, lo=spans.lo, hi=spans.hi, sm_margin=margin).as_part(step)
             if transfer is not None:
                 visiting = transfer.wait()
 
@@ -90,7 +99,7 @@ class _RingAttention(torch.autograd.Function):
         sizes = k.numel(), v.numel()
         # The float32 sums follow their keys a step behind, and one more hop brings them home.
         transfer = None
-        for step in call.steps():
+        for step in call.steps(caller_sends=True):
             gradients = None if step is None else parts.add(step)
             sums = lse.new_zeros(sum(sizes)) if transfer is None else transfer.wait()
             if gradients is not None:

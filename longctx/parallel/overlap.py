@@ -1,0 +1,26 @@
+"""What lets the ring's NCCL transfers run beside attention.
+
+A block of NCCL's kernel needs a whole multiprocessor, and so does one of attention's. A transfer that starts later than
+attention would therefore wait until attention ends. `scripts/bench_parallel.py` shows that each setting here is needed.
+"""
+
+from __future__ import annotations
+
+import datetime
+
+import torch.distributed as dist
+
+TRANSFER_SMS = 8  # NCCL uses no more multiprocessors than this, and the persistent kernels leave as many free
+
+
+def transfer_options(timeout: datetime.timedelta | None = None) -> dist.ProcessGroupNCCL.Options | None:
+    """Return the `pg_options` for a ring's process group that has this time-out, or None if NCCL is not in use."""
+    if "nccl" not in dist.get_backend_config():
+        return None
+    # The priority gets NCCL the next multiprocessors that a kernel with more blocks waiting sets free.
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.max_ctas = TRANSFER_SMS
+    options.config.cga_cluster_size = 1  # a cluster of blocks needs its free multiprocessors side by side
+    if timeout is not None:
+        options._timeout = timeout  # PyTorch warns if this differs from the group's
+    return options
