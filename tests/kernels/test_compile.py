@@ -31,14 +31,17 @@ def compiled(*flags):
             marks=pytest.mark.slow,
         ),
         ("--dim 64 --fp8 --softcap 30", ["_key_gradients", "_finish"]),  # nearly fills shared memory
-        pytest.param("--dim 256", ["_key_gradients", "_key_gradients", "_query_gradient"], marks=pytest.mark.slow),
+        pytest.param("--dim 256", ["_key_gradients_256", "_query_gradient"], marks=pytest.mark.slow),
+        ("--dim 512", ["_write_weights", "_multiply_weights"]),
+        pytest.param("--dim 320 --softcap 30", ["_write_weights", "_multiply_weights"], marks=pytest.mark.slow),
     ],
 )
 def test_hopper_compiles_once_for_all_lengths(flags, backward):
     kernels = compiled("--backend", "hopper", *flags.split())
     assert sum(kernel["kernel"] == "_quantize" for kernel in kernels) == (3 if "fp8" in flags else 0)
     kernels = [kernel for kernel in kernels if kernel["kernel"] != "_quantize"]
-    assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_prepare", *backward]
+    forward = "_wide_forward" if "_write_weights" in backward else "_forward"
+    assert [kernel["kernel"] for kernel in kernels] == [forward, "_prepare", *backward]
     assert all(kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
     for kernel in kernels:  # barriers come after all tiles, and share no byte with one
         if kernel["kernel"] not in ("_prepare", "_finish"):

@@ -1,7 +1,9 @@
 """The backward's plan: which kernels compute which gradients.
 
-Usually one kernel computes all three, in five matrix products. It adds dQ up in no fixed order, so a deterministic
-call leaves dQ to a second kernel, for seven. Above head dim 128 the registers hold one gradient at a time, for eight.
+- Up to head dim 128, one kernel computes all three, in five matrix products. It adds dQ up in no fixed order, so a
+  deterministic call leaves dQ to a second kernel, for seven.
+- Up to 256, dQ always has its own kernel, for seven products. In FP8, so do dK and dV, for eight.
+- Above that, `wide/` takes five products, by way of a scratch buffer.
 """
 
 from torch import Tensor
@@ -9,9 +11,11 @@ from torch import Tensor
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.hopper.factors import Factors, factors_of
 from longctx_kernels.attention.hopper.key_gradients import key_gradients
+from longctx_kernels.attention.hopper.key_gradients_256 import key_gradients_256
 from longctx_kernels.attention.hopper.query_gradient import query_gradient
 from longctx_kernels.attention.hopper.query_sums import QuerySums, finish, prepare
 from longctx_kernels.attention.hopper.tiles import addressable, tile_width, with_addressable_inputs
+from longctx_kernels.attention.hopper.wide import backward as wide
 
 
 def backward(
@@ -20,6 +24,8 @@ def backward(
     problem, d_out, width = with_addressable_inputs(problem), addressable(d_out), _width(problem)
     factors = factors_of(problem, d_out)
     sums = prepare(out, lse, factors.d_out, factors.scales[3], d_lse, width, _fits_one_kernel(problem))
+    if width > 256:
+        return wide.backward(problem, d_out, sums)
     dk, dv = _key_gradients(problem, d_out, factors, sums)
     if sums.dq is None:
         return query_gradient(problem, factors, sums), dk, dv
@@ -50,6 +56,8 @@ class BackwardInParts:
 
 
 def _key_gradients(problem: Problem, d_out: Tensor, factors: Factors, sums: QuerySums) -> tuple[Tensor, Tensor]:
+    if _width(problem) > 128 and not problem.fp8:
+        return key_gradients_256(problem, d_out, sums)
     dk, dv = problem.k.new_empty(problem.k.shape), problem.v.new_empty(problem.v.shape)
     for wanted in [(dk, dv)] if _width(problem) <= 128 else [(dk, None), (None, dv)]:
         key_gradients(problem, d_out, factors, sums, *wanted)

@@ -56,8 +56,8 @@ class Channel:
         mbarrier.wait(self.full.index(self.slot(i)), self.phase(i))
 
     @gluon.jit
-    def release(self, i: gl.tensor) -> None:
-        mbarrier.arrive(self.free.index(self.slot(i)))
+    def release(self, i: gl.tensor, condition: gl.tensor = True) -> None:
+        mbarrier.arrive(self.free.index(self.slot(i)), pred=condition)
 
     @gluon.jit
     def close(self) -> None:
@@ -76,11 +76,11 @@ def open_channel(
 ) -> Channel:
     """SHAPE is the number of stages, then a tile's shape."""
     tiles = gl.allocate_shared_memory(DTYPE, SHAPE, LAYOUT)
-    return Channel(tiles, _barriers(SHAPE[0], PRODUCERS), _barriers(SHAPE[0], CONSUMERS))
+    return Channel(tiles, allocate_barriers(SHAPE[0], PRODUCERS), allocate_barriers(SHAPE[0], CONSUMERS))
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)

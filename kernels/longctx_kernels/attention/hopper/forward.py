@@ -23,6 +23,7 @@ from longctx_kernels.attention.hopper.jobs import (
     kv_heads_together,
     open_job_channel,
     own_queries,
+    persistent_programs,
     receive_job,
     send_job,
 )
@@ -39,13 +40,15 @@ from longctx_kernels.attention.hopper.tiles import (
     tile_width,
     with_addressable_inputs,
 )
-from longctx_kernels.runtime import multiprocessors
+from longctx_kernels.attention.hopper.wide import forward as wide
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     problem = with_addressable_inputs(problem)
     q, k, v = problem.q, problem.k, problem.v
     width, value_width, value_dim = tile_width(q), tile_width(v), v.shape[2]
+    if max(width, value_width) > 256:
+        return wide.forward(problem)
     if not problem.fp8:
         keys = block_keys(max(width, value_width))
         return _launch(problem, describe(k, keys, width), describe(v, keys, value_width), value_dim, (None,) * 3)
@@ -69,7 +72,7 @@ def _launch(
     lse = q.new_empty(heads, tokens, dtype=torch.float32)
     warpgroups, options = (3, LAUNCH_OPTIONS | {"maxnreg": 128}) if problem.fp8 else (2, LAUNCH_OPTIONS)
     jobs = count_jobs(tokens, heads, heads // kv_heads, warpgroups)
-    _forward[(min(jobs, multiprocessors(q.device)),)](
+    _forward[(min(jobs, persistent_programs(problem)),)](
         describe(q, WARPGROUP_ROWS.value, tile_width(q)), k_desc, v_desc, out, lse, problem.lo, problem.hi, *scales,
         q.new_zeros(1, dtype=torch.int32), *score_scales(problem), tokens, keys, jobs, heads,
         kv_heads_together(jobs // kv_heads, kv_heads, q.device), heads // kv_heads, value_dim, warpgroups, **options,

@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.hopper.channel import Channel, open_channel
 from longctx_kernels.attention.hopper.tiles import WARPGROUP_ROWS
 from longctx_kernels.runtime import cdiv, multiprocessors
@@ -35,6 +36,11 @@ class Job(NamedTuple):
 
 def count_jobs(tokens: int, heads: int, group: int, warpgroups: int) -> int:
     return cdiv(tokens, rows_in_job(group, warpgroups)) * heads // heads_in_job(group, warpgroups)
+
+
+def persistent_programs(problem: Problem) -> int:
+    """Return the grid size of a persistent kernel: a program for each multiprocessor outside the `sm_margin`."""
+    return max(1, multiprocessors(problem.q.device) - problem.sm_margin)
 
 
 def block_keys(width: int) -> int:
@@ -107,13 +113,20 @@ def send_job(channel: Channel, i: gl.tensor, job: Job) -> None:
 
 @gluon.jit
 def receive_job(channel: Channel, i: gl.tensor) -> Job:
-    channel.wait(i)
-    record = channel.tile(i).load(gl.SliceLayout(0, gl.BlockedLayout([1, _FIELDS], [32, 1], [4, 1], [1, 0])))
+    record = receive_record(channel, i)
     return Job(
-        _field(record, 0), _field(record, 1), _field(record, 2), _field(record, 3), _field(record, 4), _field(record, 5)
-    )
+        record_field(record, 0), record_field(record, 1), record_field(record, 2), record_field(record, 3),
+        record_field(record, 4), record_field(record, 5),
+    )  # fmt: skip
 
 
 @gluon.jit
-def _field(record: gl.tensor, N: gl.constexpr) -> gl.tensor:
+def receive_record(channel: Channel, i: gl.tensor) -> gl.tensor:
+    """Wait for the job that `send_job` sent as item i, and return its fields as a vector."""
+    channel.wait(i)
+    return channel.tile(i).load(gl.SliceLayout(0, gl.BlockedLayout([1, _FIELDS], [32, 1], [4, 1], [1, 0])))
+
+
+@gluon.jit
+def record_field(record: gl.tensor, N: gl.constexpr) -> gl.tensor:
     return gl.sum(gl.where(gl.arange(0, _FIELDS, record.type.layout) == N, record, 0), 0)

@@ -108,7 +108,7 @@ def _key_gradients(
     tile, kv_head = gl.program_id(0) // together, gl.program_id(1) * together + gl.program_id(0) % together
     if position_ptr is not None:
         position_ptr += kv_head * gl.cdiv(keys, KEYS) + tile
-    walk = plan_walk(tile * KEYS, kv_head, q_lo_ptr, q_hi_ptr, position_ptr, GROUP, QUERIES)
+    walk = plan_walk(tile * KEYS, kv_head, q_lo_ptr, q_hi_ptr, position_ptr, GROUP, QUERIES, KEYS)
     channels = Channels(
         open_tile_channel(k_desc, 1, 2),
         None if v_desc is None else open_tile_channel(v_desc, 1, 2),

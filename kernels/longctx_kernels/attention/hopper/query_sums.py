@@ -47,7 +47,7 @@ def prepare(
     sums = QuerySums(lse.new_empty(rows), lse.new_empty(rows), dq)
     _prepare[(blocks * heads,)](
         out, d_out, *d_out.stride()[:2], d_out_scales, lse, d_lse, *sums, tokens, heads, dim, queries, width,
-        enable_fp_fusion=True,
+        num_warps=16 if width > 256 else 4, enable_fp_fusion=True,
     )  # fmt: skip
     return sums
 

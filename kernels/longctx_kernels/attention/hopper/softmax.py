@@ -15,10 +15,12 @@ from longctx_kernels.attention.hopper.scores import computed_by_now, hide, squas
 from longctx_kernels.attention.hopper.tiles import (
     accumulator,
     finish_products,
+    from_pairs,
     operand,
     start_products,
     threads_sums,
     times_rows,
+    to_pairs,
 )
 from longctx_kernels.attention.tiling import LN_2, LOWEST
 
@@ -43,7 +45,7 @@ def do_job(
     channels.v.wait(blocks)
 
     given = (job, blocks, q, lo, hi, channels, inner_scale, scale)
-    state = (accumulator(WIDTH), _to_pairs(weights, q.dtype), top, threads_sums(weights))
+    state = (accumulator(WIDTH), to_pairs(weights, q.dtype), top, threads_sums(weights))
     state = _steps(1, job.whole_from, state, given, True, False)
     out, pairs, top, totals = _steps(job.whole_from, job.whole_to, state, given, False, q.dtype == gl.bfloat16)
     totals = gl.where(totals < LARGEST_TOTAL, totals, float("nan"))
@@ -52,7 +54,7 @@ def do_job(
 
     last = blocks + job.steps - 1
     pending_out = warpgroup_mma(
-        operand(_from_pairs(pairs, q.dtype), q.dtype, WIDTH), channels.v.tile(last), out, is_async=True
+        operand(from_pairs(pairs, q.dtype), q.dtype, WIDTH), channels.v.tile(last), out, is_async=True
     )
     total = gl.convert_layout(gl.sum(totals, 1), top.type.layout)
     out = warpgroup_mma_wait(0, deps=[pending_out])
@@ -68,7 +70,7 @@ def _steps(
     job, blocks, q, lo, hi, channels, inner_scale, scale = given
     out, pairs, top, totals = state
     for i in range(blocks + start, blocks + stop):
-        p = operand(_from_pairs(pairs, q.dtype), q.dtype, out.shape[1])
+        p = operand(from_pairs(pairs, q.dtype), q.dtype, out.shape[1])
         k, v = channels.k.tile(i), channels.v.tile(i - 1)
         channels.k.wait(i)
         pending_scores = start_products(q, k)
@@ -86,21 +88,7 @@ def _steps(
         channels.v.wait(i)
         out = warpgroup_mma_wait(0, deps=[pending_out])
         channels.v.release(i - 1)
-        pairs = _to_pairs(weights, q.dtype)
+        pairs = to_pairs(weights, q.dtype)
         if not FIXED_TOP:
             out = times_rows(out, decay)
     return out, pairs, top, totals
-
-
-@gluon.jit
-def _to_pairs(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`tile` in 16 bits, two columns to an int32. A loop that carries single 16-bit numbers repacks them every time."""
-    even, odd = gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
-    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(CONVERT, "=r,f,f", [even, odd], gl.int32, False, 1)
-
-
-@gluon.jit
-def _from_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    both = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
-    return both.reshape([pairs.shape[0], pairs.shape[1] * 2]).to(DTYPE, bitcast=True)

@@ -109,12 +109,12 @@ def load_rows(ptr: gl.tensor, first: gl.tensor, count: gl.tensor, COLUMNS: gl.co
 @gluon.jit
 def store_rows(
     ptr: gl.tensor, tile: gl.tensor, first: gl.tensor, count: gl.tensor, head: gl.tensor, heads: gl.tensor,
-    DIM: gl.constexpr,
+    DIM: gl.constexpr, first_dim: gl.tensor = 0,
 ) -> None:  # fmt: skip
     """Write a warpgroup's accumulator as rows of one head of a contiguous [count, heads, DIM] tensor."""
     LAYOUT: gl.constexpr = _store_layout(tile.shape[1])
     rows = first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    dims = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    dims = first_dim + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     pointers = ptr + (rows.to(gl.int64) * heads + head) * DIM + dims
     gl.store(pointers, gl.convert_layout(tile.to(ptr.dtype.element_ty), LAYOUT), (rows < count) & (dims < DIM))
 
@@ -169,3 +169,17 @@ def threads_sums(weights: gl.tensor) -> gl.tensor:
 @gluon.jit
 def times_rows(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return tile * gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
+def to_pairs(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """`tile` in 16 bits, two columns to an int32. A loop that carries single 16-bit numbers repacks them every time."""
+    even, odd = gl.split(tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]))
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CONVERT, "=r,f,f", [even, odd], gl.int32, False, 1)
+
+
+@gluon.jit
+def from_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    both = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
+    return both.reshape([pairs.shape[0], pairs.shape[1] * 2]).to(DTYPE, bitcast=True)

@@ -33,7 +33,7 @@ class Walk(NamedTuple):
 @gluon.jit
 def plan_walk(
     first_key: gl.tensor, kv_head: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor, position_ptr: gl.tensor,
-    GROUP: gl.constexpr, QUERIES: gl.constexpr,
+    GROUP: gl.constexpr, QUERIES: gl.constexpr, KEYS: gl.constexpr,
 ) -> Walk:  # fmt: skip
     """`position_ptr` is this tile's entry among those of `tell_position`. With None, the order is always the same."""
     start, whole_start, whole_stop, stop = blocks_seen(q_lo_ptr, q_hi_ptr, first_key, first_key + KEYS - 1, QUERIES)
