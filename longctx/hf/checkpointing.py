@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,7 +30,8 @@ class Checkpointer:
         number = next(self._numbers)
         if self._layers - self._plan.kept <= number < self._layers:
             return layer(hidden, *others)
-        run = _LayerRun(lambda hidden: layer(hidden, *others), self._plan, number, self._previous)
+        dicts = [value for value in getattr(layer, "keywords", {}).values() if isinstance(value, MutableMapping)]
+        run = _LayerRun(lambda hidden: layer(hidden, *others), dicts, self._plan, number, self._previous)
         self._previous = weakref.ref(run)
         parking = torch.autograd.graph.saved_tensors_hooks(run.keep, _fetch)
         with parking if run.offload else contextlib.nullcontext():
@@ -49,7 +50,7 @@ def run_once(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def mlp_tiles() -> int:
-    """For the layer that is running."""
+    """Return the MLP tile count of the layer that is running."""
     current = _current_run.get()
     return 1 if current is None else current.mlp_tiles
 
@@ -57,7 +58,15 @@ def mlp_tiles() -> int:
 class _LayerRun:
     """One layer's forward, and what it keeps. It lives as long as the layer's part of the graph."""
 
-    def __init__(self, layer: Forward, plan: LayerPlan, number: int, previous: weakref.ref[_LayerRun] | None) -> None:
+    def __init__(
+        self,
+        layer: Forward,
+        dicts: list[MutableMapping[object, object]],
+        plan: LayerPlan,
+        number: int,
+        previous: weakref.ref[_LayerRun] | None,
+    ) -> None:
+        self._dicts = dicts  # that the layer is given and may write to, as Gemma 4 shares K and V
         self._layer, self._previous, self._keeps_attention = layer, previous, number >= plan.recomputed
         self.offload, self.mlp_tiles = number < plan.offloaded, plan.mlp_tiles
         self.parked: list[Parked] = []
@@ -66,13 +75,14 @@ class _LayerRun:
         self._has_run = False
 
     def __call__(self, hidden: Tensor) -> Any:
-        """The first call is the forward. Each later one recomputes it, for a backward."""
+        """Run the layer. The first call is the forward, and each later one recomputes it for a backward."""
         recomputing, self._has_run = self._has_run, True
         if recomputing:
             self._replays = iter(self._results)
             if self._previous and (next_in_backward := self._previous()):
                 for parked in next_in_backward.parked:
                     parked.prefetch()
+        entries = [(shared, dict(shared)) for shared in self._dicts if recomputing]
         token = _current_run.set(self)
         try:
             return self._layer(hidden)
@@ -82,6 +92,8 @@ class _LayerRun:
             return error  # raised through `checkpoint`, torch 2.11 would leave its autograd hooks installed
         finally:
             _current_run.reset(token)
+            for shared, before in entries:  # a recomputed tensor left there would keep its whole graph alive
+                shared.update(before)
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor]:
         if not self._keeps_attention:

@@ -20,7 +20,9 @@ class Documents(NamedTuple):
 
     @staticmethod
     def find(real: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Documents:
-        """`cu_seq_lens` marks the documents if given; otherwise one begins wherever a position does not step by one."""
+        """Find the documents by `cu_seq_lens` if given; otherwise one begins where a position does not step by one."""
+        if real.shape[1] == 1 and cu_seq_lens is None:  # a decoding step, which these many small kernels would slow
+            return Documents(real, real)
         index = _columns(real)
         previous = functional.pad(index.where(real, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
 

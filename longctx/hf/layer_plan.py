@@ -28,9 +28,19 @@ class Wanted(NamedTuple):
     mlp_tiles: int | None = None
 
 
+class Shares(NamedTuple):
+    """One layer's sizes, as fractions of the fields of `Costs` that have these names."""
+
+    attention: float = 1.0
+    rest: float = 1.0
+    in_attention: float = 1.0
+    around_mlp: float = 1.0
+    in_mlp: float = 1.0
+
+
 @dataclass(frozen=True)
 class Costs:
-    """Bytes, in one forward and backward pass."""
+    """Bytes, in one forward and backward pass. Where layers differ in size, each field is the largest layer's."""
 
     layers: int
     input: float  # of a layer
@@ -43,21 +53,25 @@ class Costs:
     first_gradients: float = 0  # that exist from the backward's start, beside the loss's own
     layer_gradients: float = 0  # that each layer's backward adds
     unfilled: float = 0  # of the pages that an offloaded layer takes
+    shared: float = 0  # that all layers read, and that stay on the GPU throughout
+    shares: tuple[Shares, ...] = ()  # for each layer, where they differ
 
     def on_host(self, plan: LayerPlan) -> float:
         return sum(self._saved(plan, layer) + self.unfilled for layer in range(plan.offloaded))
 
     def on_gpu(self, plan: LayerPlan) -> float:
-        """The peak, which comes in the loss or in some layer's backward."""
+        """Return the peak, which comes in the loss or in some layer's backward."""
         peak = resident = arriving = 0.0
         for layer in range(self.layers):
             tiles = 1 if layer >= self.layers - plan.kept else plan.mlp_tiles
-            working = self.input + self.attention + max(self.in_attention, self.around_mlp + self.in_mlp / tiles)
+            own = self._shares(layer)
+            in_mlp = own.around_mlp * self.around_mlp + own.in_mlp * self.in_mlp / tiles
+            working = self.input + own.attention * self.attention + max(own.in_attention * self.in_attention, in_mlp)
             gradients = self.first_gradients + (self.layers - layer) * self.layer_gradients
             peak = max(peak, resident + arriving + working + gradients)
             saved = self._saved(plan, layer)
             resident, arriving = (resident, saved) if layer < plan.offloaded else (resident + saved, 0)
-        return max(peak, resident + self.loss)
+        return self.shared + max(peak, resident + self.loss)
 
     def with_margin(self) -> Costs:
         estimated = ("rest", "in_attention", "around_mlp", "in_mlp")
@@ -69,18 +83,25 @@ class Costs:
         return plan._replace(offloaded=fitting)
 
     def least_offloaded(self, plan: LayerPlan, gpu_room: float) -> LayerPlan:
-        """No more than `plan` offloads."""
+        """Return the plan that offloads the fewest layers and fits, or else `plan`, which offloads the most."""
         plans = [plan._replace(offloaded=count) for count in range(plan.offloaded)]
         return next((fewer for fewer in plans if self.on_gpu(fewer) <= gpu_room), plan)
 
     def _saved(self, plan: LayerPlan, layer: int) -> float:
+        own = self._shares(layer)
         if layer >= self.layers - plan.kept:
-            return self.input + self.attention + self.rest
-        return self.input + (0 if layer < plan.recomputed else self.attention)
+            return self.input + own.attention * self.attention + own.rest * self.rest
+        return self.input + (0 if layer < plan.recomputed else own.attention * self.attention)
+
+    def _shares(self, layer: int) -> Shares:
+        return self.shares[layer] if self.shares else _WHOLE
+
+
+_WHOLE = Shares()
 
 
 def choose(costs: Costs, gpu_room: float, host_room: float, wanted: Wanted) -> LayerPlan:
-    """The fastest plan that fits, or else the most frugal. Offloading costs least, then tiles, then attention."""
+    """Return the fastest plan that fits, or else the smallest. Offloading costs least, then tiles, then attention."""
     cautious, others = costs.with_margin(), costs.layers - (wanted.kept or 0)
     for recomputed in range(others + 1) if wanted.recomputed is None else [wanted.recomputed]:
         for tiles in [wanted.mlp_tiles] if wanted.mlp_tiles else [1, TILES]:
@@ -94,7 +115,7 @@ def choose(costs: Costs, gpu_room: float, host_room: float, wanted: Wanted) -> L
 
 
 def _relaxed(costs: Costs, plan: LayerPlan, gpu_room: float, wanted: Wanted) -> LayerPlan:
-    """Spends the room that is left: on fewer transfers, and then on less recomputing."""
+    """Spend the room that is left: on fewer transfers, and then on less recomputing."""
     if wanted.offload is None:
         plan = costs.least_offloaded(plan, gpu_room)
     if wanted.kept is None and plan.offloaded == 0 and plan.mlp_tiles == 1:

@@ -1,6 +1,7 @@
 """The sizes of a model's activations, and how many must wait on the host just now."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
@@ -8,37 +9,70 @@ from torch import nn
 
 from longctx.hf.capacity import GPU_SHARE, gpu_memory, own_host_room
 from longctx.hf.fusion import is_fused_mlp
-from longctx.hf.layer_plan import Costs, LayerPlan
+from longctx.hf.layer_plan import Costs, LayerPlan, Shares
 from longctx.hf.offload import unfilled_bytes
 from longctx.hf.shapes import attention_width, kv_heads, layer_configs
 from longctx_kernels.layers.cross_entropy import chunk_rows
 
+# Of the small Gemma 4s' embeddings for each layer: themselves, their gradient and one term of that.
+PER_LAYER_INPUT_COPIES = 3
+
 
 def activation_costs(decoder: Any, layers: list[nn.Module], tokens: int, size: int, head_trains: bool) -> Costs:
-    """For `tokens` on one GPU, in a dtype of `size` bytes. Where layers differ, each counts as the largest."""
+    """Return the bytes that `tokens` on one GPU take, in a dtype of `size` bytes."""
     config, value = decoder.config, tokens * size
-    hidden, by_layer = config.hidden_size, layer_configs(config)
-    heads, queries = max(layer.num_attention_heads for layer in by_layer), max(map(attention_width, by_layer))
-    keys = max(attention_width(c) * kv_heads(c) / c.num_attention_heads for c in by_layer)
-    modules = dict(layers[-1].named_modules()) if layers else {}
-    unfused = not has_experts(config) and not any(map(is_fused_mlp, modules.values()))
-    mlp = max(map(_mlp_width, by_layer)) * (2.2 if unfused else 1)
-    # Beyond the usual two, each norm saves its input.
-    norms = hidden * max(sum(name.endswith("norm") and "." not in name for name in modules) - 2, 0)
-    norms += (queries + keys) * any(name.endswith("q_norm") for name in modules)
+    configs = layer_configs(config)
+    if len(configs) == len(layers):
+        sizes = [_layer_sizes(*pair, tokens, size) for pair in zip(configs, layers, strict=True)]
+    else:  # all alike, or only some of the layers: each counts as the largest
+        sizes = [_layer_sizes(own, layers[-1] if layers else nn.Module(), tokens, size) for own in configs]
+    largest = {name: max(own[name] for own in sizes) for name in Shares._fields}
+    shares = [Shares(**{name: own[name] / most for name, most in largest.items()}) for own in sizes]
+    layer_input, lse = value * config.hidden_size, 4 * tokens * max(own.num_attention_heads for own in configs)
     logits = chunk_rows(tokens, config.vocab_size) * config.vocab_size * size
-    layer_input, out, lse = value * hidden, value * queries, 4 * tokens * heads
     return Costs(
         len(layers),
         input=layer_input,
-        attention=out + lse,
-        rest=value * (3 * hidden + norms + queries + 2 * keys + 3 * mlp),
-        in_attention=value * (3 * hidden + norms + 5 * queries + 4 * keys),
-        around_mlp=value * (4.5 * hidden + norms + queries + 2 * keys),
-        in_mlp=value * 5 * mlp,  # gate, up, and the gradients of both and of their product
-        loss=value * 3 * hidden + logits + ((4 + size) * config.vocab_size * hidden if head_trains else 0),
-        unfilled=unfilled_bytes([layer_input, out, lse]),
+        **largest,
+        loss=3 * layer_input + logits + ((4 + size) * config.vocab_size * config.hidden_size if head_trains else 0),
+        unfilled=unfilled_bytes([layer_input, int(largest["attention"]) - lse, lse]),
+        shared=value * _shared_width(config, layers),
+        shares=tuple(shares) if len(shares) == len(layers) else (),
     )
+
+
+def _layer_sizes(config: Any, layer: nn.Module, tokens: int, size: int) -> dict[str, Any]:
+    """Return one layer's bytes, under the names of `Shares`."""
+    value, hidden, heads, queries = (
+        tokens * size,
+        config.hidden_size,
+        config.num_attention_heads,
+        attention_width(config),
+    )
+    keys, modules = queries * kv_heads(config) / heads, dict(layer.named_modules())
+    unfused = not has_experts(config) and not any(map(is_fused_mlp, modules.values()))
+    built = getattr(modules.get("mlp.down_proj"), "in_features", 0)  # some of Gemma 4's are twice the config's
+    mlp = max(_mlp_width(config), built) * (2.2 if unfused else 1)
+    # Beyond the usual two, each norm saves its input.
+    norms = hidden * max(sum(name.endswith("norm") and "." not in name for name in modules) - 2, 0)
+    norms += (queries + keys) * any(name.endswith("q_norm") for name in modules)
+    norms += keys * any(name.endswith(".v_norm") for name in modules)
+    return {
+        "attention": value * queries + 4 * tokens * heads,
+        "rest": value * (3 * hidden + norms + queries + 2 * keys + 3 * mlp),
+        "in_attention": value * (3 * hidden + norms + 5 * queries + 4 * keys),
+        "around_mlp": value * (4.5 * hidden + norms + queries + 2 * keys),
+        "in_mlp": value * 5 * mlp,  # gate, up, and the gradients of both and of their product
+    }
+
+
+def _shared_width(config: Any, layers: list[nn.Module]) -> float:
+    """Return the values for a token that Gemma 4's layers share: an input for each, and some layers' K and V."""
+    width = PER_LAYER_INPUT_COPIES * len(layers) * (getattr(config, "hidden_size_per_layer_input", 0) or 0)
+    for own, layer in zip(itertools.cycle(layer_configs(config)), layers):
+        if getattr(getattr(layer, "self_attn", None), "store_full_length_kv", False):
+            width += 2 * attention_width(own) * kv_heads(own) / own.num_attention_heads
+    return width
 
 
 def has_experts(config: Any) -> bool:
@@ -51,7 +85,7 @@ def _experts_per_token(config: Any) -> int:
 
 
 def _mlp_width(config: Any) -> float:
-    """A mixture of experts counts as the dense MLP that needs as much."""
+    """Return the MLP's width. A mixture of experts counts as the dense MLP that needs as much memory."""
     widths = [getattr(config, name, None) for name in ("intermediate_size", "moe_intermediate_size")]
     width, expert_width = (max(width) if isinstance(width, list) else width for width in widths)
     width = width or 4 * config.hidden_size
@@ -62,7 +96,7 @@ def _mlp_width(config: Any) -> float:
 def offloading_as_needed(
     decoder: Any, plan: LayerPlan, layers: list[nn.Module], tokens: int, device: torch.device
 ) -> LayerPlan:
-    """`plan`, with more offloaded if the GPU has too little free just now. Other ranks need not do the same."""
+    """Return `plan`, with more offloaded if the GPU has too little free just now. Ranks may differ in this."""
     if device.type != "cuda":
         return plan
     embedding = decoder.get_input_embeddings().weight
@@ -78,5 +112,5 @@ def offloading_as_needed(
 
 
 def _own_bytes(parameter: Any) -> int:
-    """Under FSDP2, those of this rank's shard."""
+    """Return a parameter's bytes; under FSDP2, those of this rank's shard."""
     return getattr(parameter, "_local_tensor", parameter).nbytes

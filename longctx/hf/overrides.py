@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -52,19 +52,26 @@ def has_own_forward(module: nn.Module) -> bool:
     return "forward" in vars(module)
 
 
+def sole_replacement(module: nn.Module) -> Forward | None:
+    """Return our replacement of the forward, if calling `module` runs nothing else: no hook and no other wrapper."""
+    if getattr(module.forward, "__func__", None) is not _dispatcher(type(module), "forward") or _has_hooks(module):
+        return None
+    state = vars(module)[_STATE]["forward"]
+    return state.replacement if state.earlier is None else None
+
+
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether calling `module` is no more than a product with its weight. Hooks may gather or move that weight."""
-    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return (
-        type(module) is nn.Linear
-        and type(module.weight) is nn.Parameter
-        and not has_own_forward(module)
-        and not any(hooks)
-    )
+    """Return whether calling `module` is no more than a product with its weight. Hooks may gather or move that."""
+    plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    return plain and not has_own_forward(module) and not _has_hooks(module)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments, all as keywords."""
+    """Return a call's arguments, all as keywords."""
     if not args:
         return dict(kwargs)
     positional = inspect.signature(type(module).forward).bind_partial(module, *args).arguments
@@ -72,17 +79,38 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 @functools.cache
-def _dispatcher(module_class: type, method: str) -> Forward:
-    of_class = getattr(module_class, method)
+def under_decorators(forward: Forward, replace: Callable[[FunctionType], Forward | None]) -> Forward | None:
+    """Return a copy of a class's forward with `replace(function)` under the same decorators, or None if that is None.
 
+    The decorators must stay: transformers renames arguments in them, and checkpoints a layer in one.
+    """
+    if not isinstance(forward, FunctionType):
+        return None
+    if (inner := getattr(forward, "__wrapped__", None)) is None:
+        return replace(forward)
+    if (replaced := under_decorators(inner, replace)) is None:
+        return None
+    cells = tuple(CellType(replaced) if cell == CellType(inner) else cell for cell in forward.__closure__ or ())
+    return copy_function(forward, forward.__globals__, cells)
+
+
+def copy_function(function: FunctionType, names: dict[str, Any], closure: tuple[CellType, ...] | None) -> Forward:
+    """Return a copy of `function` with other globals or another closure."""
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@functools.cache
+def _dispatcher(module_class: type, method: str) -> Forward:
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = vars(self)[_STATE][method]
-        former = state.earlier or MethodType(of_class, self)
+        former = state.earlier or MethodType(getattr(type(self), method), self)  # FSDP2 changes the class
         if state.replacement is None:
             return former(*args, **kwargs)
         return state.replacement(self, former, *args, **kwargs)
 
     # Trainer and generate() read the signature. With `__wrapped__` instead, accelerate would unwrap us away.
-    dispatch.__signature__ = inspect.signature(of_class)  # type: ignore[attr-defined]
+    dispatch.__signature__ = inspect.signature(getattr(module_class, method))  # type: ignore[attr-defined]
     dispatch.__name__ = method
     return dispatch

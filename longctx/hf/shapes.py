@@ -4,12 +4,12 @@ from typing import Any
 
 
 def layer_configs(config: Any) -> list[Any]:
-    """One for each layer, or one for all. Where layers differ, as Gemma 4's do, the whole config refuses to answer."""
+    """Return a config for each layer where they differ, as Gemma 4's do, and otherwise one for all."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
 def attention_width(layer_config: Any) -> int:
-    """The values that all query heads hold for a token."""
+    """Return the number of values that all query heads hold for a token."""
     heads = layer_config.num_attention_heads
     return heads * (getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads)
 

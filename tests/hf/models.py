@@ -22,6 +22,10 @@ LATENT = {
     "num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2,
     "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16,
 }  # fmt: skip
+GEMMA_4 = {
+    "head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0, **MIXED,
+}  # fmt: skip
 FAMILIES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": 5}),
@@ -31,6 +35,7 @@ FAMILIES = {
     "phi3": ("phi3", {"partial_rotary_factor": 0.5}),
     "gemma3": ("gemma3_text", {"head_dim": 16, "final_logit_softcapping": 2.0, **MIXED}),
     "gemma3_multimodal": ("gemma3", {"head_dim": 16, **MIXED}),
+    "gemma4": ("gemma4_text", GEMMA_4),
     "gemma2": ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **MIXED}),
     "gpt_oss": ("gpt_oss", {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **MIXED}),
     "deepseek_v3": ("deepseek_v3", LATENT),
@@ -65,6 +70,9 @@ def tiny_model(family="llama", implementation="eager", **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.data += 0.2 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     return model
 
 

@@ -137,3 +137,16 @@ def test_a_step_offloads_only_when_memory_is_short():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert 0 < pool.total_bytes < 3 * 2**30
     assert_same_gradients(tight, roomy, tolerance=3e-2)
+
+
+def test_a_recompute_leaves_nothing_in_the_dict_through_which_layers_share_k_and_v():
+    model, tokens = longctx.patch(tiny_model("gemma4")).train(), random_documents(9)[0][None]
+    dicts = []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: dicts.append(kwargs["shared_kv_states"]), with_kwargs=True
+    )
+    loss = model(tokens, labels=tokens).loss
+    before = dict(dicts[0])
+    loss.backward()
+    assert before
+    assert all(dicts[0][kind][0] is keys for kind, (keys, _) in before.items())

@@ -55,6 +55,24 @@ def test_rms_norm(randn, shape, offset):
     )
 
 
+def test_rms_norm_without_a_weight(randn):
+    assert_matches(
+        lambda x: rms_norm(x, None, 1e-2, 0.0), lambda x: functional.rms_norm(x, [24], None, 1e-2), randn(2, 99, 3, 24)
+    )
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_rms_norm_with_a_residual(randn, scaled):
+    scalar = randn(1) if scaled else None
+    assert_matches(
+        lambda x, weight, residual: rms_norm(x, weight, 1e-2, 1.0, residual, scalar),
+        lambda x, weight, residual: (residual + functional.rms_norm(x, [1100], weight + 1, 1e-2)) * (scalar or 1),
+        randn(2, 19, 1100),
+        randn(1100),
+        randn(19, 2, 1100).transpose(0, 1),
+    )
+
+
 @pytest.mark.parametrize(("rows", "width"), [(1, 24), (2, 24), (2, 12)])
 def test_rope(randn, rows, width):
     cos, sin = randn(rows, 5, width), randn(rows, 5, width)

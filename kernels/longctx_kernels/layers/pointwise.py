@@ -14,23 +14,39 @@ from longctx_kernels.runtime import fuses, launch_bound
 Activation = Literal["silu", "gelu_tanh"]
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    """Normalise the last dim, and multiply it by `offset + weight`."""
-    if launch_bound(x) and offset == 0 and x.dtype == weight.dtype:
-        return torch.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, residual: Tensor | None = None,
+    scalar: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Normalise the last dim, and multiply it by `offset + weight` if there is a weight.
+
+    Then add `residual`, which is like x, and multiply the sum by `scalar`, a constant of one element.
+    """
+    alone = residual is None and scalar is None
+    if alone and launch_bound(x) and (weight is None or (offset == 0 and x.dtype == weight.dtype)):
+        out = torch.rms_norm(x, x.shape[-1:], weight, eps)
+        return out if out.dtype == x.dtype else out.to(x.dtype)  # autocast may widen it
     if not fuses(x):
-        return rms_norm_twin(x, weight, eps, offset)
+        return rms_norm_twin(x, weight, eps, offset, residual, scalar)
     from longctx_kernels.layers.triton.rms_norm import RMSNorm, normalised
 
     run = RMSNorm.apply if torch.is_grad_enabled() else normalised
-    if x.ndim == 4 and x.transpose(1, 2).is_contiguous():  # a heads-first view needs no copy
-        return run(x.transpose(1, 2), weight, eps, offset).transpose(1, 2)
-    return run(x.contiguous(), weight, eps, offset)
+    weight, residual = (None if t is None else t.contiguous() for t in (weight, residual))
+    if alone and x.ndim == 4 and x.transpose(1, 2).is_contiguous():  # a heads-first view needs no copy
+        return run(x.transpose(1, 2), weight, eps, offset, None, None).transpose(1, 2)
+    return run(x.contiguous(), weight, eps, offset, residual, scalar)
 
 
-def rms_norm_twin(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    exact = _widened(x)
-    return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps) * (offset + _widened(weight))).to(x.dtype)
+def rms_norm_twin(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, residual: Tensor | None = None,
+    scalar: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`rms_norm` in plain PyTorch."""
+    out = _widened(x)
+    out = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + eps)
+    out = out if weight is None else out * (offset + _widened(weight))
+    out = out if residual is None else out + residual
+    return (out if scalar is None else out * scalar).to(x.dtype)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -46,6 +62,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rope_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Rotate q and k, in one launch if they are small."""
     if launch_bound(q) and q.dtype == k.dtype and q.shape[0] == k.shape[0]:
         return rope(torch.cat([q, k], 1), cos, sin).split_with_sizes([q.shape[1], k.shape[1]], 1)
     return rope(q, cos, sin), rope(k, cos, sin)
@@ -60,7 +77,7 @@ def rope_twin(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    """activation(gate) * up: SwiGLU or GeGLU."""
+    """Return activation(gate) * up: SwiGLU or GeGLU."""
     if launch_bound(gate) or not fuses(gate):
         return gated_twin(gate, up, activation)
     from longctx_kernels.layers.triton.gated import Gated

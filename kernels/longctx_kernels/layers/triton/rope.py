@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from longctx_kernels.launch import cached_jit
 from longctx_kernels.runtime import launching_on, next_power_of_2
 
 
@@ -25,6 +26,7 @@ class Rope(torch.autograd.Function):
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Tensor:
+    """Return x rotated by the angles, or with `transposed` the gradient of that."""
     batch, heads, tokens, dim = x.shape
     width = cos.shape[2]
     x = x if x.stride(3) == 1 else x.contiguous()
@@ -35,12 +37,12 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Te
         _rotate[(batch * tokens,)](
             x, *x.stride()[:3], cos.contiguous(), sin.contiguous(), out, tokens, cos.shape[0] * tokens,
             heads, dim, width // 2, next_power_of_2(heads), next_power_of_2(width // 2), transposed,
-            enable_fp_fusion=True,
+            num_warps=4 if heads * width <= 4096 else 16, enable_fp_fusion=True,
         )  # fmt: skip
     return out.transpose(1, 2)
 
 
-@triton.jit(do_not_specialize=["tokens", "angle_rows"])
+@cached_jit(do_not_specialize=["tokens", "angle_rows"])
 def _rotate(
     x_ptr: tl.tensor, batch_stride: tl.int64, head_stride: tl.int64, token_stride: tl.int64,
     cos_ptr: tl.tensor, sin_ptr: tl.tensor, out_ptr: tl.tensor, tokens: tl.int32, angle_rows: tl.int32,
