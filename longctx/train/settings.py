@@ -15,7 +15,7 @@ _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 
 
 def resolved(recipe: Recipe, planning: bool = False) -> Recipe:
-    """The recipe with what `accelerate launch` and a DeepSpeed file ask for, and no engine or dtype left open.
+    """Return the recipe with what `accelerate launch` and a DeepSpeed file ask for, and no engine or dtype left open.
 
     A plan is for a machine with a GPU, and with whatever packages the run needs.
     """
@@ -40,7 +40,7 @@ def resolved(recipe: Recipe, planning: bool = False) -> Recipe:
 
 
 def deepspeed_settings(recipe: Recipe, processes: int) -> dict[str, Any]:
-    """The user's file, if any, with the batch, precision and clipping taken from the recipe."""
+    """Return the user's file, if any, with the batch, precision and clipping taken from the recipe."""
     settings = {} if recipe.deepspeed is None else _read(recipe.deepspeed)
     settings.pop("optimizer", None)
     size, accumulation = recipe.per_device_train_batch_size, recipe.gradient_accumulation_steps
@@ -50,6 +50,10 @@ def deepspeed_settings(recipe: Recipe, processes: int) -> dict[str, Any]:
     for key, wanted in (("offload_optimizer", recipe.offload_optimizer), ("offload_param", recipe.offload_parameters)):
         if wanted:
             zero.setdefault(key, {"device": "cpu", "pin_memory": torch.cuda.is_available()})
+    # Left to itself, DeepSpeed sums in bfloat16, both over ranks and over micro-batches.
+    settings.setdefault("communication_data_type", "fp32")
+    if accumulation > 1:  # a lone gradient needs no wider copy
+        settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     return settings | {
         "train_micro_batch_size_per_gpu": size,
         "gradient_accumulation_steps": accumulation,
@@ -137,7 +141,7 @@ def _read(path: str) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON in UTF-8: {error}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold a JSON object")
-    for name in ("optimizer", "zero_optimization", "bf16", "fp16"):
+    for name in ("optimizer", "zero_optimization", "bf16", "fp16", "data_types"):
         if not isinstance(settings.get(name, {}), dict):
             raise UserError(f"{path}: {name} must be a JSON object")
     return settings

@@ -81,6 +81,19 @@ def test_several_steps_with_clipping_decay_and_offload_follow_ddp(tmp_path, base
     assert_same_gradients(*(weights_moved(tiny_model("qwen2"), final) for final in finals), tolerance=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
+def test_zeros_float32_sums_are_clipped_and_start_anew_in_each_step(tmp_path, base, engine):
+    """The second step is short, and in it one rank has no row."""
+    keys = base | {"optim": "sgd", "learning_rate": 0.3, "max_steps": 4, "gradient_accumulation_steps": 2}
+    variants = [{}, {"engine": engine}, {"engine": engine, "offload_optimizer": True}]
+    runs = [keys | own | {"dtype": "bfloat16", "output_dir": tmp_path / str(len(own))} for own in variants]
+    on_ranks(2, run_commands, [("train", run, None) for run in runs])
+    for name in ("loss", "grad_norm"):
+        want, *others = ([step[name] for step in read_metrics(run["output_dir"])] for run in runs)
+        assert others == [pytest.approx(want, rel=0.02)] * 2
+
+
 @pytest.mark.parametrize(
     "engine", ["fsdp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero2", "zero3"))]
 )

@@ -57,15 +57,20 @@ def state_of(recipe: Recipe, model: Any, ranks: int) -> State:
         gathered = True
     else:
         stage, gathered = int(str(recipe.engine)[-1]), True
-        buffers = 2 * size * min(_ZERO_BUCKET, trained) + (size * min(_ZERO_LIVE, everything) if stage == 3 else 0)
-        weights, gradients = (
-            size * everything / (ranks if stage == 3 else 1),
-            size * trained / (ranks if stage > 1 else 1),
-        )
+        # A bucket is reduced in a float32 copy, and several micro-batches are summed in float32.
+        wide_sums = size < 4 and recipe.gradient_accumulation_steps > 1
+        bucket = (2 * size + (4 if size < 4 else 0)) * min(_ZERO_BUCKET, trained)
+        buffers = bucket + (size * min(_ZERO_LIVE, everything) if stage == 3 else 0)
+        weights = size * everything / (ranks if stage == 3 else 1)
+        gradients = (4 if wide_sums else size) * trained / ranks
+        if stage == 1:  # which keeps the whole sum beside a micro-batch's gradient
+            gradients = (size + 4.0 * wide_sums) * trained
         gpu = Parts(weights, gradients, (4 + moments) * trained / ranks, buffers)
         if recipe.offload_optimizer:
-            host = Parts(gradients=4 * trained / ranks, optimizer=gpu.optimizer)
-            gpu = gpu._replace(gradients=gradients if stage == 1 else 0, optimizer=0)
+            # Stage 2 keeps a float32 sum on the GPU until the step, and stage 3 on the host.
+            host_sum = gradients if wide_sums and stage == 3 else 0
+            host = Parts(gradients=4 * trained / ranks + host_sum, optimizer=gpu.optimizer)
+            gpu = gpu._replace(gradients=gradients if stage == 1 or (wide_sums and stage == 2) else 0, optimizer=0)
         if recipe.offload_parameters:
             gpu, host = gpu._replace(weights=0), host._replace(weights=weights)
 
