@@ -124,15 +124,8 @@ def _cached_crc32(path: Path, *_version: int) -> int:
 def _checkpoint_files(folder: Path, present: set[str]) -> set[str]:
     """Return a checkpoint's files, also when it is damaged."""
     shards = {name for name in present if re.fullmatch(_CHECKPOINT_SHARD, name)}
-    manifest = _read_json(folder / MANIFEST)
-    has_manifest = manifest.keys() >= {"format_version", "run_id", "files"}
-    if not shards and not has_manifest:
-        return set()
-    own = shards | ({MANIFEST} if has_manifest or not manifest else set())
-    # Nothing but the checkpoint has a use for a metrics file that fails its checksum, unless it is another trainer's.
-    if METRICS in present and b'"tflops_per_device"' in (folder / METRICS).read_bytes():
-        own.add(METRICS)
-    return own & present
+    has_manifest = _read_json(folder / MANIFEST).keys() >= {"format_version", "run_id", "files"}
+    return present & {*shards, MANIFEST, METRICS} if shards or has_manifest else set()
 
 
 def _unrecorded_files(folder: Path, present: set[str]) -> set[str]:

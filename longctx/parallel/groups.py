@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+
+from longctx.parallel.overlap import transfer_options
 
 
 class Group(NamedTuple):
@@ -27,20 +30,21 @@ class Groups(NamedTuple):
 
     @staticmethod
     def create(size: int, kv_heads: int, ring_size: int | None = None) -> Groups:
-        """Every rank must call this, with the same arguments."""
+        """Create the groups in which `size` ranks share a sequence. All ranks call it with the same arguments."""
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         ulysses = ulysses_size(size, world, kv_heads, ring_size)
         starts = range(0, world, size)
+        rings = [range(start + u, start + size, ulysses) for start in starts for u in range(ulysses)]
         return Groups(
             data=Group(rank // size, world // size),
             sequence=_own_group(rank, [range(start, start + size) for start in starts]),
-            ring=_own_group(rank, [range(s + u, s + size, ulysses) for s in starts for u in range(ulysses)]),
+            ring=_own_group(rank, rings, overlaps=True),
             ulysses=_own_group(rank, [range(start, start + ulysses) for start in range(0, world, ulysses)]),
         )
 
 
 def ulysses_size(size: int, world: int, kv_heads: int, ring_size: int | None) -> int:
-    """Ulysses sends less, so it takes as much of `size` as the heads and a node allow. The ring takes the rest."""
+    """Return Ulysses' share of `size`. It sends less than the ring, so it takes all that the heads and a node allow."""
     if size < 1 or world % size:
         raise ValueError(f"sequence_parallel_size {size} must divide the number of processes, which is {world}")
     if ring_size is None:
@@ -56,9 +60,19 @@ def ulysses_size(size: int, world: int, kv_heads: int, ring_size: int | None) ->
     return size // ring_size
 
 
-def _own_group(rank: int, partition: list[range]) -> Group:
+def _own_group(rank: int, partition: list[range], *, overlaps: bool = False) -> Group:
+    """Create a group for each range, and return this rank's. One that `overlaps` sends while attention computes."""
     members = next(members for members in partition if rank in members)
     if len(members) == 1:
         return Group(0, 1)
-    handle, _ = dist.new_subgroups_by_enumeration([list(members) for members in partition])
+    timeout = _default_timeout()
+    options = transfer_options(timeout) if overlaps else None
+    handle, _ = dist.new_subgroups_by_enumeration([list(members) for members in partition], timeout, pg_options=options)
     return Group(members.index(rank), len(members), handle)
+
+
+def _default_timeout() -> datetime.timedelta | None:
+    """Return the time-out that `init_process_group` was given, which a new group would not inherit."""
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)

@@ -22,7 +22,7 @@ from longctx.hf.decoder import follow_plan
 from longctx.hf.layer_plan import LayerPlan
 from longctx.hf.loading import attention_backend, load_config, make_trainable, rehearse
 from longctx.hf.shrink import shrunken
-from longctx.train.engines import engine_class
+from longctx.train.engines import Engine, engine_class
 from longctx.train.plan.fit import wanted_by
 from longctx.train.settings import resolved
 from longctx.train.world import World
@@ -64,9 +64,9 @@ def check(recipe: Recipe) -> None:
 
         engine = engine_class(recipe)(recipe, copy.deepcopy(config), world)
         follow_plan(engine.model, LayerPlan(bool(wanted.kept), 0, bool(wanted.recomputed), wanted.mlp_tiles or 1))
-        before = _weights(engine.whole_model())
+        before = _weights(engine)
         loss = engine.take(step, LEARNING_RATE)["loss"]
-        after = _weights(engine.whole_model())
+        after = _weights(engine)
         if world.is_main:
             gradients = {name: (before[name] - after[name]) / LEARNING_RATE for name in before}
             stock = AutoModelForCausalLM.from_pretrained(
@@ -80,14 +80,13 @@ def check(recipe: Recipe) -> None:
 
 
 def _random_documents(rows: int, length: int, vocab: int) -> list[Tensor]:
-    """Of very different lengths, and enough to fill a step."""
+    """Return documents of very different lengths, enough to fill a step."""
     lengths = [max(int(length * share), 2) for _ in range(rows) for share in (0.62, 0.27, 0.08, 0.01)]
     return [torch.randint(vocab, (count,)) for count in lengths]
 
 
-def _weights(model: Any) -> dict[str, Tensor]:
-    named = () if model is None else model.named_parameters()
-    return {name: p.detach().to("cpu", torch.float32, copy=True) for name, p in named if p.requires_grad}
+def _weights(engine: Engine) -> dict[str, Tensor]:
+    return {name: weight.float() for name, weight in engine.trained_weights()}
 
 
 def _each_alone(model: Any, documents: list[Tensor]) -> tuple[float, dict[str, Tensor]]:

@@ -58,14 +58,20 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 def damaged_file(folder: Path, manifest: dict[str, Any], rank: int, ranks: int) -> str | None:
     """Return the name of a file, in this rank's share of them, that is missing or fails its checksum."""
     for name, entry in sorted(manifest["files"].items())[rank::ranks]:
-        if not (folder / name).is_file() or (folder / name).stat().st_size != entry["bytes"]:
-            return name
-        if crc32(folder / name) != entry["crc32"]:
+        if not _has_size(folder / name, entry) or crc32(folder / name) != entry["crc32"]:
             return name
     return None
 
 
+def looks_whole(folder: Path) -> bool:
+    """Return whether a checkpoint's files have their sizes, without the cost of reading them."""
+    manifest = read_manifest(folder)
+    return manifest is not None and all(_has_size(folder / name, entry) for name, entry in manifest["files"].items())
+
+
 class SavedTensors(contextlib.ExitStack):
+    """A checkpoint's tensors, open for reading any of their rows."""
+
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         super().__init__()
         self._folder = folder
@@ -109,6 +115,10 @@ def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tenso
             some, size = {}, 0
     if some:
         yield some
+
+
+def _has_size(path: Path, entry: dict[str, int]) -> bool:
+    return path.is_file() and path.stat().st_size == entry["bytes"]
 
 
 def _checksum(contents: dict[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint to resume from, and saving new ones. Every rank calls each of these."""
+"""Choosing the checkpoint to resume from, and saving new ones. Unless it says otherwise, all ranks call a method."""
 
 import sys
 import uuid
@@ -12,6 +12,7 @@ from longctx.train import checkpoint_format as files
 from longctx.train.continuity import refuse_changes
 from longctx.train.engines import Engine
 from longctx.train.output import RunFolder
+from longctx.train.progress import say
 from longctx.train.world import World
 
 
@@ -46,18 +47,18 @@ class Checkpoints:
         self._world.accelerator.print(f"Going on from {folder}")
 
     def rewind_folder(self) -> None:
-        """On the main rank: leave in the run's folder only what leads up to this start."""
+        """Leave under the run's own names only what leads up to this start. Only the main rank calls it."""
         self._run.claim()
         metrics = (self._start.folder / METRICS).read_bytes() if self._start else b""
         # A checkpoint that was set aside is of another branch than those that now have the plain names.
         same_branch = self._start and self._start.folder.resolve() == self._run.checkpoint(self.done).resolve()
         for step, folder in self._run.checkpoints().items():
             if folder in self._damaged or not (folder / MANIFEST).exists():
-                print(f"{folder} is damaged, and is now {atomic.set_aside(folder, 'damaged')}")
+                _set_aside(folder, "damaged")
             elif not self._in_place:  # of the run that overwrite_output_dir gives up
-                atomic.remove(folder)
+                _discard(folder)
             elif step > self.done or not same_branch:
-                print(f"{folder} is set aside as {atomic.set_aside(folder, 'superseded')}")
+                _set_aside(folder, "superseded")
         self._run.begin(self.done, metrics)
 
     def save(self, step: int, engine: Engine) -> None:
@@ -84,7 +85,7 @@ class Checkpoints:
             raise UserError(f"{error}. The checkpoints before it are whole") from None
         if world.is_main and self._recipe.save_total_limit:
             for old in list(self._run.checkpoints().values())[self._recipe.save_total_limit :]:
-                atomic.remove(old)
+                _discard(old)
         world.wait()  # a launcher ends every rank once one has exited
 
     def _choose(self) -> _Start | None:
@@ -127,3 +128,15 @@ class Checkpoints:
         world = self._world
         own = files.damaged_file(folder, manifest, world.rank, world.size) if manifest else MANIFEST
         return next(filter(None, world.gather(own)), None)
+
+
+def _discard(folder: Path) -> None:
+    """Delete a checkpoint, unless its files have changed: they may be somebody's work."""
+    if files.looks_whole(folder):
+        atomic.remove(folder)
+    else:
+        _set_aside(folder, "damaged")
+
+
+def _set_aside(folder: Path, reason: str) -> None:
+    say(f"{folder} is set aside as {atomic.set_aside(folder, reason)}")

@@ -1,6 +1,5 @@
 """A training run, from top to bottom. Whatever can be checked is checked before the weights load."""
 
-import signal
 import sys
 
 from longctx.config import Recipe, UserError
@@ -20,7 +19,7 @@ from longctx.train.metrics import Meter
 from longctx.train.optimizer import schedule
 from longctx.train.output import RunFolder
 from longctx.train.plan.training import TrainingPlan
-from longctx.train.progress import progress_display
+from longctx.train.progress import progress_display, say
 from longctx.train.settings import resolved
 from longctx.train.stopping import Stopper
 from longctx.train.trackers import Trackers
@@ -28,7 +27,7 @@ from longctx.train.world import World
 
 
 def train(recipe: Recipe) -> int:
-    """Returns the exit status."""
+    """Run a recipe, or resume it, and return the exit status."""
     recipe = resolved(recipe)
     with Stopper(recipe) as stopper, RunFolder(recipe) as folder, Trackers(recipe) as trackers:
         found = find_sources(recipe)
@@ -36,17 +35,18 @@ def train(recipe: Recipe) -> int:
         config = load_config(recipe)
         weightless = rehearse(recipe, config)
         flops, plan = ModelFlops(weightless), TrainingPlan(recipe, config, weightless)
-        encoder = load_encoder(recipe, config)
-        suite = Suite(recipe, held_out, encoder) if held_out or recipe.eval_steps else None
-        mix = training_data(found, encoder, recipe)
 
-        with World(recipe, config) as world:
+        with World(recipe, config) as world:  # joined before any slow reading, which no time-out then covers
+            if world.is_main:
+                folder.check_exports()
+            encoder = load_encoder(recipe, config)
+            suite = Suite(recipe, held_out, encoder) if held_out or recipe.eval_steps else None
+            mix = training_data(found, encoder, recipe)
             steps = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
             world.accelerator.print(_introduction(recipe, steps, suite, world))
             checkpoints = Checkpoints(recipe, folder, world, identity(recipe, config, steps))
             evaluated = _evaluated_steps(recipe, checkpoints.done, len(steps)) if suite else set()
             if world.is_main:
-                folder.check_exports()
                 folder.check_steps(range(checkpoints.done + 1, len(steps) + 1), evaluated)
             layers = plan.agreed(world)
             engine = engine_class(recipe)(recipe, config, world)
@@ -74,8 +74,9 @@ def train(recipe: Recipe) -> int:
                         with meter.paused():
                             checkpoints.save(step.number, engine)
                     if verdict.stop and step.number < len(steps):
-                        world.accelerator.print(f"Saved {folder.checkpoint(step.number)}; the same command goes on.")
-                        return 128 + signal.SIGTERM if verdict.terminated else 0
+                        if world.is_main:
+                            say(f"Saved {folder.checkpoint(step.number)}; the same command goes on.")
+                        return verdict.status
 
             if world.is_main and checkpoints.done == len(steps):  # only the export was left
                 checkpoints.rewind_folder()
@@ -84,7 +85,7 @@ def train(recipe: Recipe) -> int:
             if recipe.save_final and (model := engine.whole_model()) is not None:
                 stop_token = encoder.chat.stop_token if any(corpus.has_chat for corpus in mix.corpora) else None
                 export(model, encoder.tokenizer, engine.dtype, folder.path, stop_token)
-                print(f"The trained model is in {folder.path / 'final'}")
+                say(f"The trained model is in {folder.path / 'final'}")
             if world.is_main:
                 folder.finish()
             world.wait()  # a torchrun whose ranks have left gives up on the others, and may take the store with it

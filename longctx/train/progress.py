@@ -2,34 +2,59 @@
 
 import contextlib
 import datetime
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+STDOUT, STDERR = 1, 2
+
+
+@contextlib.contextmanager
+def unless_closed(descriptor: int = STDOUT) -> Iterator[None]:
+    """Let the run outlive whatever shows its output. A hang-up takes the terminal away, and Ctrl-C also ends `tee`."""
+    try:
+        yield
+    except OSError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+
+
+@unless_closed()
+def say(line: str) -> None:
+    print(line, flush=True)
+
 
 @contextlib.contextmanager
 def progress_display(total: int, enabled: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yield the function that shows a step's metrics."""
     console = Console()
     as_bar = enabled and console.is_terminal
-    with Progress(BarColumn(10), TextColumn("{task.description}"), console=console, disable=not as_bar) as bar:
-        task = bar.add_task(f"0/{total}", total=total)
-        durations: list[float] = []
+    bar = Progress(BarColumn(10), TextColumn("{task.description}"), console=console, disable=not as_bar)
+    task = bar.add_task(f"0/{total}", total=total)
+    durations: list[float] = []
 
-        def show(metrics: dict[str, Any]) -> None:
-            durations.append(metrics["seconds"])
-            recent = durations[1:][-20:] or durations  # the first step also compiles kernels
-            line = _line(metrics, total, sum(recent) / len(recent))
-            bar.update(task, completed=metrics["step"], description=line)
-            if not as_bar:
-                print(line, flush=True)
-            if results := [
-                f"{name} {metrics[name]:.4f}" for name in ("eval_loss", "needle_accuracy") if name in metrics
-            ]:
-                print(f"{metrics['step']}/{total}", *results, sep="  ", flush=True)
+    @unless_closed()
+    def show(metrics: dict[str, Any]) -> None:
+        durations.append(metrics["seconds"])
+        recent = durations[1:][-20:] or durations  # the first step also compiles kernels
+        line = _line(metrics, total, sum(recent) / len(recent))
+        bar.update(task, completed=metrics["step"], description=line)
+        if not as_bar:
+            print(line, flush=True)
+        if results := [f"{name} {metrics[name]:.4f}" for name in ("eval_loss", "needle_accuracy") if name in metrics]:
+            print(f"{metrics['step']}/{total}", *results, sep="  ", flush=True)
 
+    bar.start()
+    try:
         yield show
+    finally:
+        if as_bar:
+            with unless_closed():
+                bar.stop()
 
 
 def _line(metrics: dict[str, Any], total: int, seconds_per_step: float) -> str:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import datetime
 import os
 import socket
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
 
 from longctx.config import Recipe, UserError
 from longctx.hf.sharding import SequenceParallel
@@ -20,10 +21,16 @@ from longctx.hf.sharding import SequenceParallel
 _FAILURE = "longctx/failure"
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 2.0  # for every rank to read a failure
+_JOINING_SECONDS = 1800  # at least, for the slowest rank to import its libraries
+_NO_TIMEOUT = datetime.timedelta(days=14)  # the libraries need a number, and some count milliseconds in 31 bits
 
 
 class World(contextlib.ExitStack):
-    """Within its `with` block, one rank's failure ends them all."""
+    """The ranks of a run. Within its `with` block, one rank's failure ends them all.
+
+    Ranks wait for each other without a time-out, since one may be downloading, reading or writing. Only within
+    `timed` does a long wait mean that something hangs.
+    """
 
     def __init__(self, recipe: Recipe, config: Any) -> None:
         super().__init__()
@@ -33,9 +40,12 @@ class World(contextlib.ExitStack):
         on_cpu = not torch.cuda.is_available()
         if recipe.engine != "ddp" and "WORLD_SIZE" not in os.environ:
             _become_a_group_of_one()
+        self._timeout = datetime.timedelta(seconds=recipe.ddp_timeout)
+        joining = datetime.timedelta(seconds=max(recipe.ddp_timeout, _JOINING_SECONDS))
         if on_cpu and "WORLD_SIZE" in os.environ and not dist.is_initialized():
-            dist.init_process_group("gloo")  # accelerate would look for MPI first
-        self.accelerator = Accelerator(cpu=on_cpu, mixed_precision="no")
+            dist.init_process_group("gloo", timeout=joining)  # accelerate would look for MPI first
+        options = InitProcessGroupKwargs(backend=None, timeout=joining)
+        self.accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[options])
         self.device = torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
         self.rank: int = self.accelerator.process_index
         self.size: int = self.accelerator.num_processes
@@ -47,31 +57,59 @@ class World(contextlib.ExitStack):
 
     def __enter__(self) -> "World":
         self.push(lambda failure, *_: None if failure else self.leave())  # after a failure, leaving could hang
+        self.wait()  # NCCL connects in its first collective, which the time-out for joining still covers
         self.enter_context(self._failing_together())
         return self
 
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """Hold the collectives within to `ddp_timeout`, once every rank has arrived with its data."""
+        self.wait()
+        self._set_timeout(self._timeout)
+        try:
+            yield
+        except RuntimeError as error:  # NCCL raises nothing: its watchdog ends the process with a message of its own
+            if self.size == 1 or "Timed out waiting" not in str(error):
+                raise
+            raise UserError(
+                f"rank {self.rank} waited {self._timeout.total_seconds():.0f} s for another within a step; "
+                "if none hangs, raise ddp_timeout"
+            ) from error
+        finally:
+            self._set_timeout(_NO_TIMEOUT)
+
     def wait(self) -> None:
+        """Return when every rank has called this. It also lifts the time-out of any group that was made since."""
+        self._set_timeout(_NO_TIMEOUT)
         self.on_any_rank([True])
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        """Return for each flag whether any rank has set it."""
         return flags if self.size == 1 else self.total(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over all ranks, on the device. It may overwrite `tensor`."""
+        """Return the sum over all ranks, on the device. It may overwrite `tensor`."""
         tensor = tensor.to(self.device)
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def gather(self, own: Any) -> list[Any]:
+        """Return every rank's object, in the order of the ranks."""
         everyones = [own] * self.size
         if self.size > 1:
             dist.all_gather_object(everyones, own)
         return everyones
 
+    def _set_timeout(self, timeout: datetime.timedelta) -> None:
+        """Set it for every group, also those that the engines made. PyTorch has no public way to change one."""
+        if dist.is_initialized():
+            for group in dist.distributed_c10d._world.pg_map:
+                dist.distributed_c10d._set_pg_timeout(min(timeout, _NO_TIMEOUT), group)
+
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
-        """The other ranks may be stuck in a collective, so a thread of each watches the group's store."""
+        """End every rank when one fails. They may be stuck in a collective, so a thread of each watches the store."""
         if self.size == 1:
             yield
             return

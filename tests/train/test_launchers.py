@@ -70,11 +70,13 @@ def test_deepspeed(start, tmp_path, port):
 
 @pytest.mark.slow
 def test_the_slurm_example_starts_torchrun_on_two_machines(start, tmp_path, monkeypatch, port):
-    stand_ins = {"scontrol": "echo 127.0.0.1", "srun": 'shift; "$@" & "$@" && wait $!'}
+    srun = 'test "$2" = --cpus-per-task=64 || exit 9; shift 2; "$@" & "$@" && wait $!'
+    stand_ins = {"scontrol": "echo 127.0.0.1", "srun": srun}
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    for name, value in {"JOB_NODELIST": "a,b", "NNODES": "2", "GPUS_ON_NODE": "1", "JOB_ID": "7"}.items():
+    job = {"JOB_NODELIST": "a,b", "NNODES": "2", "GPUS_ON_NODE": "1", "JOB_ID": "7", "CPUS_PER_TASK": "64"}
+    for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     monkeypatch.setenv("MASTER_PORT", port)
     run = start("bash", RECIPES / "slurm/train.sbatch", engine="fsdp")

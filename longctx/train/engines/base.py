@@ -31,23 +31,26 @@ class Engine(ABC):
         self.dtype: torch.dtype = getattr(torch, str(recipe.dtype))
         self.data_place = world.parallel.data_rank, world.parallel.data_size
         self.model = self._wrapped = self._load()
+        world.wait()  # wrapping may make a new group, whose time-out must not cover another rank's loading
         if trains:
             self.optimizer = build_optimizer(self.model, recipe)
             self._wrapped = self._wrap()
+            world.wait()
         self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parts = ("weight",) if recipe.optim == "sgd" else ("weight", *MOMENTS)
 
     def take(self, step: Step, learning_rate: float) -> dict[str, float]:
-        """One optimizer step on the mean loss over all the step's targets."""
+        """Take one optimizer step on the mean loss over all the step's targets."""
         # Dropout then depends on nothing that a checkpoint would have to hold.
         seeds = np.random.SeedSequence([self.recipe.seed, step.number, self.world.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        batches = self._weighted_batches(step)
-        losses = [self._accumulate(inputs, weight, inputs is batches[-1][0]) for inputs, weight in batches]
-        loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
         for group in self.optimizer.param_groups:
             group["lr"] = group["lr"].fill_(learning_rate) if isinstance(group["lr"], Tensor) else learning_rate
-        grad_norm = self._update() if math.isfinite(loss) else math.nan
+        with self.world.timed():
+            batches = self._weighted_batches(step)
+            losses = [self._accumulate(inputs, weight, inputs is batches[-1][0]) for inputs, weight in batches]
+            loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
+            grad_norm = self._update() if math.isfinite(loss) else math.nan
         if not math.isfinite(grad_norm):
             raise UserError(
                 f"step {step.number} has loss {loss} and gradient norm {grad_norm}, and nothing of it is saved; "
@@ -57,24 +60,25 @@ class Engine(ABC):
 
     @torch.no_grad()
     def score(self, step: Step) -> Scores:
-        """The step's forward passes alone, without dropout."""
+        """Run the step's forward passes alone, without dropout."""
         losses, columns = [], []
         self.model.eval()
-        for inputs, weight in self._weighted_batches(step):
-            scores, tokens = TokenScores(), inputs["input_ids"]
-            with _explaining_memory(inputs), self._autocast():
-                losses.append(self._wrapped(**inputs, longctx_scores=scores).loss * weight)
-            positions = inputs.get("position_ids", torch.arange(tokens.shape[1], device=tokens.device))
-            columns.append((positions.expand_as(tokens).flatten()[scores.places] + 1, scores.losses, scores.missed))
+        with self.world.timed():
+            for inputs, weight in self._weighted_batches(step):
+                scores, tokens = TokenScores(), inputs["input_ids"]
+                with _explaining_memory(inputs), self._autocast():
+                    losses.append(self._wrapped(**inputs, longctx_scores=scores).loss * weight)
+                positions = inputs.get("position_ids", torch.arange(tokens.shape[1], device=tokens.device))
+                columns.append((positions.expand_as(tokens).flatten()[scores.places] + 1, scores.losses, scores.missed))
+            loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
         self.model.train()
-        loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
         return Scores(loss, *map(torch.cat, zip(*columns, strict=True)))
 
     def total(self, tensor: Tensor) -> Tensor:
         return self.world.total(tensor)
 
     def own_state(self) -> Iterator[tuple[str, Tensor]]:
-        """This rank's rows of the trained weights in float32, and of AdamW's moments. All ranks must go through it."""
+        """Yield this rank's rows of the float32 weights that train, and of AdamW's moments. It is a collective."""
         for name, parameter in self._trained.items():
             for part in self._parts:
                 yield f"{part}/{name}", self._own_rows(parameter, part)
@@ -83,13 +87,13 @@ class Engine(ABC):
         return {f"{part}/{name}": whole_shape(p) or [1] for name, p in self._trained.items() for part in self._parts}
 
     def updates(self, steps: int) -> dict[str, int]:
-        """How often each weight has had a gradient, which AdamW's bias correction counts."""
+        """Return how often each weight has had a gradient, which AdamW's bias correction counts."""
         states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self._trained.items()}
         return {name: int(state.get("step", 0)) for name, state in states.items()}
 
     @functools.cached_property
     def frozen_checksum(self) -> int:
-        """The sum of the bits, which is exact in any order. All ranks must ask for it."""
+        """The sum of the frozen weights' bits, which is exact in any order. All ranks must ask for it."""
         total = torch.zeros((), dtype=torch.int64, device=self.world.device)
         for parameter in self.model.parameters():
             if not parameter.requires_grad:
@@ -199,7 +203,7 @@ class Engine(ABC):
         self._held(parameter, part).copy_(self._read_whole(parameter, read_own_rows))
 
     def _read_whole(self, parameter: nn.Parameter, read_own_rows: Callable[[Tensor], None]) -> Tensor:
-        """The disk is read once, and the ranks pass the rest to each other."""
+        """Return a saved tensor whole. Each rank reads its own rows, and they pass the rest to each other."""
         whole = torch.zeros(whole_shape(parameter), device=self.world.device)
         read_own_rows(own_rows(whole, self.world.rank, self.world.size))
         return self.world.total(whole)
@@ -209,7 +213,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _load(self) -> Any:
-        """The patched model."""
+        """Load and return the patched model."""
 
     @abstractmethod
     def _update(self) -> float:

@@ -49,6 +49,7 @@ class Zero(Engine):
             _partitioning = HfDeepSpeedConfig(self._settings)  # while it lives, transformers builds models partitioned
             return load_weights(recipe, self.config)
         source = load_own_rows(recipe, self.config, *place)
+        self.world.wait()  # for the slowest disk, before DeepSpeed's own groups and their time-outs come into play
         with deepspeed.zero.Init(config_dict_or_path=self._settings):
             model = skeleton(recipe, self.config)
         for name, parameter in model.named_parameters():
