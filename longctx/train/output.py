@@ -56,8 +56,6 @@ class RunFolder(contextlib.ExitStack):
         for step, folder in _numbered(self.path, "checkpoint").items():
             if step in steps:
                 atomic.check_replaceable(folder)
-        if evaluated:
-            atomic.check_writable(self.path / "eval")
         for step, folder in _numbered(self.path / "eval", "step").items():
             if step in evaluated:
                 atomic.check_replaceable(folder)
