@@ -4,13 +4,27 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 FORMAT_VERSION = 1
 COLUMNS = (
     "text", "messages", "conversations", "tools", "system", "chat_template_kwargs", "prompt", "completion",
     "instruction", "input", "output", "history", "input_ids", "labels", "attention_mask", "position_ids",
+    "context", "functions", "loss_mask", "seq_lengths",
 )  # fmt: skip
+
+ConversationPart = Literal[
+    "system",
+    "user",
+    "answers",
+    "reasoning",
+    "text_beside_calls",
+    "tool_calls",
+    "parallel_calls",
+    "tool_results",
+    "tools",
+]
 
 T = TypeVar("T")
 
@@ -42,8 +56,12 @@ class Source:
     path: str = _key("", "a file, a folder, a pattern, or a name on the Hub")
     subset: str | None = _key(None, "a configuration on the Hub, or a subfolder, or a word in files' names")
     split: str | None = _key(None, "likewise; on the Hub, train unless given")
+    revision: str | None = _key(
+        None, "a branch, a tag or a commit on the Hub; the newest when the run starts unless given"
+    )
     format: Literal["text", "jsonl", "json", "csv", "parquet", "arrow"] | None = _key(None, "whatever the files' names")
     columns: dict[str, str] | None = _key(None, "in place of the recipe's")
+    ignore_columns: list[str] | None = _key(None, "in place of the recipe's")
     weight: float | None = _key(None, "its share of the tokens, relative to the others'", above=0)
     max_tokens: int | None = _key(None, "stop reading here", least=1)
 
@@ -55,7 +73,7 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    model_name_or_path: str = _key("", "a model's folder, or its name on the Hugging Face Hub")
+    model_name_or_path: str = _key("", "a model's or an adapter's folder, or its name on the Hugging Face Hub")
     random_init: bool = _key(False, "start from random weights; needs only the model's config.json")
     dtype: Literal["bfloat16", "float32"] | None = _key(None, "bfloat16 on a GPU and float32 on a CPU unless given")
     fp8_attention: bool = _key(False, "run attention in 8 bits, on an H100 or H200; faster, and not exact")
@@ -69,6 +87,8 @@ class Recipe:
 
     dataset: str | Source | list[str | Source] = _key("", "files, folders, patterns or names on the Hub")
     columns: dict[str, str] | None = _key(None, "your names for the columns, as in {text: body}")
+    ignore_columns: list[str] | None = _key(None, "columns, and keys of messages, to read the rows without")
+    allow_left_out: list[ConversationPart] | None = _key(None, "what the chat template may leave out of every row")
     chat_template: str | None = _key(None, "a Jinja file or text, or a model to take it from; the model's unless given")
     streaming: bool = _key(False, "read, and download, only as much as max_steps needs")
     max_length: int = _key(32768, "tokens in a row", least=2)
@@ -81,7 +101,9 @@ class Recipe:
     save_steps: int | None = _key(None, "steps between checkpoints; 0 for none; every half hour unless given", least=0)
     save_total_limit: int | None = _key(2, "checkpoints to keep; null for all", least=1)
     resume_from_checkpoint: bool | str | None = _key(None, "a checkpoint's folder; output_dir's newest unless given")
-    allow_recipe_change: bool = _key(False, "resume with another learning rate, schedule or length of run")
+    allow_recipe_change: bool = _key(
+        False, "resume with another learning rate, schedule, length of run or reading of data"
+    )
     max_runtime: float | None = _key(None, "save and exit after the step in which this many seconds are up", above=0)
     seed: int = _key(42, "settles the order of rows, and new weights", least=0, below=2**32)
 
@@ -160,11 +182,14 @@ class Recipe:
         for name in ("model_name_or_path", "output_dir", "lora_target_modules", "needle_depths", "needle_keys"):
             if not getattr(self, name):
                 raise UserError(f"{name} is not set; give it in the recipe or as --{name}")
-        if self.lora_r is None:
+        has_lora = (
+            self.lora_r is not None or Path(self.model_name_or_path, "adapter_config.json").expanduser().is_file()
+        )
+        if not has_lora:
             for key in fields(self):
                 if key.name.startswith("lora_") and getattr(self, key.name) != key.default:
                     raise UserError(f"{key.name} is set but lora_r is not, so every weight would train; set lora_r")
-        if self.load_in_4bit and (self.lora_r is None or self.random_init or self.fp8_linear):
+        if self.load_in_4bit and (not has_lora or self.random_init or self.fp8_linear):
             raise UserError("load_in_4bit needs lora_r, and goes with neither random_init nor fp8_linear")
         for name, used in (("load_in_4bit", self.load_in_4bit), ("optim adamw_torch_8bit", "8bit" in self.optim)):
             if used and self.engine not in (None, "ddp"):
@@ -205,6 +230,8 @@ def _check_range(name: str, value: Any, bounds: Any) -> None:
         _check_range(name, item, bounds)
     if not isinstance(value, int | float):
         return
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise UserError(f"{name} is too large")
     if not math.isfinite(value):
         raise UserError(f"{name} must be finite, not {value}")
     if value < bounds.get("least", -math.inf):

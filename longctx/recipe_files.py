@@ -12,9 +12,10 @@ import jsonargparse
 import yaml
 
 from longctx import atomic
-from longctx.config import FORMAT_VERSION, Recipe, Source, UserError
+from longctx.config import FORMAT_VERSION, Recipe, Source, UserError, as_list
 
 KEYS = {key.name: key for key in fields(Recipe)}
+_TOKEN_KEYS = ("add_tokens", "add_special_tokens")
 _SOURCE_KEYS = {key.name: key for key in fields(Source)}
 
 
@@ -73,6 +74,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of `key: value`")
     settings = {}
@@ -108,9 +111,10 @@ def _typed(name: str, value: Any) -> Any:
     hint = KEYS[name].type
     if Source in typing.get_args(hint) and value not in (None, "null"):
         return [_source(name, entry) for entry in value] if isinstance(value, list) else _source(name, value)
-    kinds = {typing.get_origin(kind) or kind for kind in (hint, *typing.get_args(hint))}
-    if list in kinds and str not in kinds and isinstance(value, str) and value != "null" and value[:1] != "[":
-        value = value.replace(",", " ").split()  # one item needs no brackets
+    if name in _TOKEN_KEYS and value not in (None, "null"):  # a token such as [TOOL] or 1 is not to be read as YAML
+        if all(isinstance(token, str) and token for token in as_list(value)):
+            return value
+        raise UserError(f"{name} takes a token or a list of tokens; in a recipe, put each in quotes")
     typed = _converted(name, hint, _from_flag(name, value) if name == "columns" else value)
     if name == "format_version" and typed > FORMAT_VERSION:
         raise UserError(f"format_version is {typed}; upgrade longctx, which reads up to {FORMAT_VERSION}")
@@ -132,18 +136,21 @@ def _from_flag(name: str, value: Any) -> Any:
         return value
     try:
         return _as_text(yaml.compose(value, yaml.SafeLoader))
-    except yaml.YAMLError:
-        raise UserError(f"{name}: {value!r} is not a mapping such as '{{name: value, name: value}}'") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"{name}: {value[:200]!r} is not a mapping such as '{{name: value, name: value}}'") from None
 
 
 def _converted(name: str, hint: Any, value: Any) -> Any:
+    kinds = {typing.get_origin(kind) or kind for kind in (hint, *typing.get_args(hint))}
+    if list in kinds and str not in kinds and isinstance(value, str) and value != "null" and value[:1] != "[":
+        value = value.replace(",", " ").split()  # one item needs no brackets
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=hint)
-    with contextlib.suppress(jsonargparse.ArgumentError):
+    with contextlib.suppress(jsonargparse.ArgumentError, ValueError, OverflowError, RecursionError):
         typed = parser.parse_object({"value": value}).value
         if typed is not None or type(None) in typing.get_args(hint):
             return typed
-    raise UserError(f"{name} takes {describe_type(hint)}, not {'nothing' if value is None else repr(value)}")
+    raise UserError(f"{name} takes {describe_type(hint)}, not {'nothing' if value is None else repr(value)[:200]}")
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,1 +1,11 @@
-"""From a user's files to batches: sources, records, documents, packed rows, steps."""
+"""From a user's files to batches.
+
+    sources/      find the files or the Hub's dataset, and read them as records
+    rows/         say what a record means: text, a conversation or token ids
+    chat/         render a conversation with the model's template, and find its targets
+    documents     tokenise rows into documents, which `corpus` keeps in `cache`
+    packing, mix  pack documents into rows of max_length, and order those
+    steps         deal each optimizer step's rows to the ranks
+
+Whatever a row says is trained as meant, or counted in `notes` for `report` to show, or refused by name.
+"""

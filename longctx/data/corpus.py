@@ -1,114 +1,137 @@
-"""One dataset's documents, tokenised once and memory-mapped from the `datasets` cache."""
+"""One dataset's documents, tokenised once and then read from the cache."""
 
 import contextlib
 import dataclasses
-import functools
+import hashlib
 import math
-import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-import datasets
+import filelock
 import numpy as np
-from datasets import Dataset, Features, LargeList, Value
-from datasets.exceptions import DatasetGenerationError
-from datasets.fingerprint import Hasher
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from longctx.config import UserError
-from longctx.data.documents import Document, Encoder, Fate
+from longctx.data import cache
+from longctx.data.documents import Document, Encoder, Status
+from longctx.data.notes import PARTS, Note, Notes, Topic
 from longctx.data.sources import Files, Hub
 
-CACHE_VERSION = 2  # raise it whenever the same files would give other documents
-_FEATURES = Features(
-    {
-        "input_ids": LargeList(Value("int32")),
-        "labels": LargeList(Value("int32")),  # empty if every token is a target
-        "length": Value("int64"),
-        "targets": Value("int64"),
-        "dropped_tokens": Value("int64"),
-        "checksum": Value("uint32"),
-        "fate": Value("int8"),
-        "is_chat": Value("bool"),
-    }
-)
 
-
-class Enough(NamedTuple):
-    """Reading stops at either."""
+class ReadLimit(NamedTuple):
+    """Reading stops with the document that reaches either."""
 
     tokens: float = math.inf
     documents: float = math.inf
 
 
+Enough = ReadLimit
+
+
 class Corpus:
     """A document that was left out stays, with length 0, so that it can be counted."""
 
-    def __init__(self, found: Files | Hub, encoder: Encoder, enough: Enough, cache_dir: str | None = None) -> None:
-        self.source = found.source
-        settings = dataclasses.asdict(self.source) | {"path": None, "weight": None}
-        fingerprint = Hasher.hash([CACHE_VERSION, found.version, settings, tuple(enough), encoder.version])
-        try:
-            with _without_the_librarys_bar():
-                table = Dataset.from_generator(
-                    functools.partial(_rows, found, encoder, enough),
-                    _FEATURES,
-                    cache_dir,
-                    fingerprint=fingerprint,
-                    writer_batch_size=min(max(2**22 // encoder.max_length, 1), 1000),
-                )
-        except DatasetGenerationError as error:
-            raise (error.__cause__ or error) from None
-        self._table = table.select_columns(["input_ids", "labels"]).with_format("numpy")
-        self.lengths, self.targets, self.checksums, self.fates = (
-            table.data[name].to_numpy() for name in ("length", "targets", "checksum", "fate")
+    def __init__(
+        self, found: Files | Hub, encoder: Encoder, limit: ReadLimit | None = None, cache_dir: str | None = None
+    ) -> None:
+        self.found, self.source, limit = found, found.source, limit or ReadLimit()
+        settings = dataclasses.asdict(self.source) | {"path": None, "weight": None, "revision": None}
+        key = hashlib.sha256(ascii([found.version, settings, [*map(float, limit)], encoder.version]).encode())
+        self._folder = Path(cache_dir or cache.root(), key.hexdigest()[:32])
+        arrays, about = _cached(self._folder, found) or _build(self._folder, found, encoder, limit)
+
+        index = arrays["index"]
+        self.lengths, self.targets, self.checksums, self.statuses = (
+            np.array(index[name]) for name in ("length", "targets", "checksum", "status")
         )
-        self.dropped_tokens = int(table.data["dropped_tokens"].to_numpy().sum())
-        self.has_chat = bool(table.data["is_chat"].to_numpy().any())
+        self.dropped_tokens = int(index["dropped"].sum())
+        self.token_ids, self.target_ids = arrays["token_ids"].astype(np.int64), arrays["target_ids"].astype(np.int64)
+        self.has_chat: bool = about["has_chat"]
+        self.notes = Notes({Note(Topic(topic), name): count for topic, name, count, _ in about["notes"]})
+        self.first_origins: dict[Note, str] = {Note(Topic(topic), name): at for topic, name, _, at in about["notes"]}
+        self._input_ids, self._labels, self._labelled = arrays["input_ids"], arrays["labels"], index["labelled"]
+        self._ends, self._label_ends = np.cumsum(self.lengths), np.cumsum(self.lengths * self._labelled)
+
+    def check(self, allowed: Container[str] = ()) -> None:
+        """Refuse a dataset that has nothing to learn, or a part of conversations that the template never shows."""
+        for note, count in self.notes.items():
+            by_design = note.name in allowed or note.name == "earlier_reasoning"
+            if note.topic == Topic.LEFT_OUT and not by_design and not self.notes[Note(Topic.RENDERED, note.name)]:
+                inline = ", or write it into the content as the model should" * (note.name == "reasoning")
+                raise UserError(
+                    f"{self.first_origins[note]}: the chat template leaves out {PARTS[note.name]}, here and in every "
+                    f"row ({count:,} in all); set a chat_template that does not{inline}, "
+                    f"or train without by setting allow_left_out: {note.name}"
+                )
         if not self.lengths.any():
-            too_long = np.count_nonzero(self.fates == Fate.TOO_LONG)
+            too_long = np.count_nonzero(self.statuses == Status.TOO_LONG)
+            remarks = (f"; {note.name}: {n:,}" for note, n in self.notes.items() if note.topic == Topic.REMARK)
             raise UserError(
-                f"no document of {self.source.path} has a token to learn from: "
-                f"{too_long:,} are too long, and {len(self.fates) - too_long:,} have no target"
+                f"no document of {self.source.path} has a token to learn from: {too_long:,} are too long, "
+                f"and {len(self.statuses) - too_long:,} are empty or have no target{''.join(remarks)}"
             )
 
-    @functools.cached_property
-    def token_ids(self) -> np.ndarray:
-        return np.unique(np.concatenate([np.unique(self[int(n)].input_ids) for n in np.flatnonzero(self.lengths)]))
-
-    @functools.cached_property
-    def target_ids(self) -> np.ndarray:
-        documents = (self[int(n)] for n in np.flatnonzero(self.lengths))
-        ids = np.unique(np.concatenate([np.unique((i if labels is None else labels)[1:]) for i, labels in documents]))
-        return ids[ids >= 0]
-
-    def __getitem__(self, index: int) -> Document:
-        row = self._table[index]
-        return Document(row["input_ids"], row["labels"] if len(row["labels"]) else None)
+    def __getitem__(self, number: int) -> Document:
+        length, end, label_end = self.lengths[number], self._ends[number], self._label_ends[number]
+        labels = self._labels[label_end - length : label_end].copy() if self._labelled[number] else None
+        document = Document(self._input_ids[end - length : end].copy(), labels)
+        if cache.checksum(*document) != self.checksums[number]:
+            raise UserError(
+                f"the cache in {self._folder} has been damaged since this run began; run again to rebuild it"
+            )
+        return document
 
 
-def _rows(found: Files | Hub, encoder: Encoder, enough: Enough) -> Iterator[dict[str, Any]]:
+def _cached(folder: Path, found: Files | Hub) -> cache.Cached | None:
+    cached = cache.read(folder)
+    return cached if cached and found.is_as_stamped(cached.about["stamps"]) else None
+
+
+def _build(folder: Path, found: Files | Hub, encoder: Encoder, limit: ReadLimit) -> cache.Cached:
+    """Tokenise the dataset, unless another process does so first, which the lock makes this one wait for."""
+    seen = _generation(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if _generation(folder) == seen and not _cached(folder, found):
+            again = " again, since it has changed or its cache is damaged" * folder.exists()
+            title = f"Tokenising {found.source.path}{again}"
+            with _progress(title, found) as show, cache.writing(folder, encoder.vocab_size) as writer:
+                _tokenise(found, encoder, limit, writer, show)
+    if not (cached := _cached(folder, found)):
+        raise UserError(f"{found.source.path} changed while it was being tokenised; run again once it is complete")
+    return cached
+
+
+def _generation(folder: Path) -> int | None:
+    """Return what tells one build from the next, so that waiting ranks need not check the new one in turn."""
+    try:
+        return folder.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def _tokenise(
+    found: Files | Hub, encoder: Encoder, limit: ReadLimit, writer: cache.Writer, show: Callable[[int], None]
+) -> None:
     seen = documents = tokens = too_long = longest = 0
-    first_too_long = ""
-    with _progress(found) as show:
-        for origin, document, fate, dropped, is_chat in encoder.encode(
-            found.records(), found.source.columns, found.date
-        ):
-            ids = document.input_ids.astype(np.int32)
-            labels = ids[:0] if document.labels is None else document.labels.astype(np.int32)
-            yield {
-                "input_ids": ids, "labels": labels, "length": len(ids), "targets": document.targets,
-                "dropped_tokens": dropped, "checksum": zlib.crc32(labels.data, zlib.crc32(ids.data)),
-                "fate": int(fate), "is_chat": is_chat,
-            }  # fmt: skip
-            seen, documents, tokens = seen + 1, documents + bool(len(ids)), tokens + len(ids)
-            if fate == Fate.TOO_LONG:
-                too_long, longest = too_long + 1, max(longest, dropped)
-                first_too_long = first_too_long or f"{origin}: {dropped} tokens"
-            show(tokens)
-            if tokens >= enough.tokens or documents >= enough.documents:
-                break
+    first_too_long, has_chat, notes = "", False, Notes()
+    first_origins: dict[Note, str] = {}
+    for origin, document, status, dropped, is_chat, own in encoder.encode(found.records(), found.source, found.date):
+        writer.add(*document, document.targets, dropped, status)
+        length = len(document.input_ids)
+        seen, documents, tokens, has_chat = seen + 1, documents + bool(length), tokens + length, has_chat or is_chat
+        for note, count in own.items():
+            if count:
+                notes[note] += count
+                first_origins.setdefault(note, origin)
+        if status == Status.TOO_LONG:
+            too_long, longest = too_long + 1, max(longest, dropped)
+            first_too_long = first_too_long or f"{origin}: {dropped} tokens"
+        show(tokens)
+        if tokens >= limit.tokens or documents >= limit.documents:
+            break
     if not seen:
         raise UserError(f"the dataset is empty: {found.source.path} holds no text")
     if too_long and encoder.overlong == "error":
@@ -116,26 +139,18 @@ def _rows(found: Files | Hub, encoder: Encoder, enough: Enough) -> Iterator[dict
             f"{first_too_long} do not fit in max_length {encoder.max_length}. That goes for {too_long:,} of {seen:,} "
             f"documents, the longest with {longest} tokens; raise max_length, or set overlong to drop or truncate"
         )
+    writer.about = {
+        "has_chat": has_chat,
+        "notes": [[note.topic.value, note.name, count, first_origins[note]] for note, count in notes.items()],
+        "stamps": found.stamps,
+    }
 
 
 @contextlib.contextmanager
-def _progress(found: Files | Hub) -> Iterator[Callable[[int], None]]:
+def _progress(title: str, found: Files | Hub) -> Iterator[Callable[[int], None]]:
     console = Console(stderr=True)
-    console.out(f"Tokenising {found.source.path}", highlight=False)
+    console.out(title, highlight=False)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[tokens]:,} tokens"), TimeRemainingColumn()
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=found.size, tokens=0)
-        yield lambda tokens: bar.update(task, completed=found.position, tokens=tokens)
-
-
-@contextlib.contextmanager
-def _without_the_librarys_bar() -> Iterator[None]:
-    """It counts rows towards no total."""
-    shown = not datasets.are_progress_bars_disabled()
-    if shown:
-        datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if shown:
-            datasets.enable_progress_bars()
+        task = bar.add_task("", total=None, tokens=0)
+        yield lambda tokens: bar.update(task, total=found.size, completed=found.position, tokens=tokens)

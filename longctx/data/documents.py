@@ -1,21 +1,27 @@
-"""Turning records into documents of token ids, none longer than a row."""
+"""Turning rows into documents of token ids, none longer than max_length."""
 
 import contextlib
 import enum
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import tokenizers
+import transformers
 from datasets.fingerprint import Hasher
 
-from longctx.config import UserError
+from longctx.config import Source, UserError
 from longctx.data.chat import ChatFormat
-from longctx.data.formats import Record
-from longctx.data.rows import Text, Tokens, recognise
-from longctx.data.tokenising import Tokeniser, batches
+from longctx.data.notes import Notes
+from longctx.data.rows import Conversation, Record, RowReader, Text, Tokens
+from longctx.data.tokenising import Passage, Tokeniser, batches
 from longctx_kernels.layers.cross_entropy import IGNORE
+
+# Raise it whenever the same files would give other documents. Caches are then rebuilt, and older checkpoints whose
+# tokens change can resume with allow_recipe_change.
+DATA_VERSION = 3
 
 
 class Document(NamedTuple):
@@ -24,11 +30,14 @@ class Document(NamedTuple):
 
     @property
     def targets(self) -> int:
-        """A document's first token is never one: nothing comes before it."""
+        """The number of targets. A document's first token is never one: nothing comes before it."""
         return len(self.input_ids[1:]) if self.labels is None else int((self.labels[1:] != IGNORE).sum())
 
 
-class Fate(enum.IntEnum):
+_EMPTY = Document(np.zeros(0, np.int32), None)
+
+
+class Status(enum.IntEnum):
     KEPT = 0
     TRUNCATED = 1
     TOO_LONG = 2
@@ -36,145 +45,148 @@ class Fate(enum.IntEnum):
 
 
 class Outcome(NamedTuple):
+    """What became of a row, or of one of the documents that it was split into."""
+
     origin: str
     document: Document  # empty if nothing is kept
-    fate: Fate
+    status: Status
     dropped_tokens: int
     is_chat: bool
+    notes: Notes
 
 
-class _Passage(NamedTuple):
-    text: str
-    targets: list[tuple[int, int]] | None  # spans of characters; None for plain text
-    is_chat: bool = False
+class _Pending(NamedTuple):
+    """A row that waits for its batch to be tokenised."""
+
+    origin: str
+    content: str | Passage | Tokens | None  # a string is plain text, all of which trains
+    is_chat: bool
+    notes: Notes
 
 
 class Encoder:
-    """`tokenizer` is None if the model has none."""
+    """`tokenizer` is None if the model has none. `stop_ids` and `markup` are as for `ChatFormat`."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, max_length: int, overlong: str) -> None:
+    def __init__(
+        self,
+        tokenizer: transformers.PreTrainedTokenizerBase | None,
+        vocab_size: int,
+        max_length: int,
+        overlong: str,
+        stop_ids: Collection[int] = (),
+        markup: Collection[str] = (),
+    ) -> None:
         self.tokenizer, self.vocab_size, self.max_length, self.overlong = tokenizer, vocab_size, max_length, overlong
-        self.version = Hasher.hash([tokenizer, vocab_size, max_length, overlong])  # using a tokenizer changes its hash
+        self._stop_ids, self._markup = sorted(stop_ids), sorted(markup)
+        libraries = [transformers.__version__, tokenizers.__version__]
+        settings = [vocab_size, max_length, overlong, self._stop_ids, self._markup]
+        self.version = Hasher.hash([DATA_VERSION, libraries, settings, tokenizer])  # using a tokenizer changes its hash
 
     @functools.cached_property
     def chat(self) -> ChatFormat:
-        if not self.tokenizer.chat_template:
+        if self.tokenizer is None or not self.tokenizer.chat_template:
             raise UserError("this is a conversation, but the model has no chat template; set chat_template")
-        return ChatFormat(self.tokenizer)
+        return ChatFormat(self.tokenizer, self._stop_ids, self._markup)
 
     @functools.cached_property
     def _tokeniser(self) -> Tokeniser:
+        assert self.tokenizer is not None
         return Tokeniser(self.tokenizer)
 
-    def encode(self, records: Iterable[Record], columns: dict[str, str] | None, date: datetime) -> Iterator[Outcome]:
-        """Chat templates that print today's date get `date`, so that the same data gives the same tokens tomorrow."""
-        for batch in batches(self._rows(records, columns, date), lambda located: _characters(located[1])):
-            passages = [row for _, row in batch if isinstance(row, _Passage)]
-            plain: Iterator[np.ndarray] = iter(())
-            masked: Iterator[tuple[np.ndarray, np.ndarray]] = iter(())
-            if passages:
-                plain = iter(self._tokeniser.plain([text for text, spans, _ in passages if spans is None]))
-                masked = iter(
-                    self._tokeniser.with_targets([(t, spans) for t, spans, _ in passages if spans is not None])
-                )
-            for origin, row in batch:
-                with _located(origin):
-                    if isinstance(row, Tokens):
-                        documents = self._as_given(row)
-                    elif row.targets is None:
-                        documents = self._split(next(plain))
-                    else:
-                        documents = [self._labelled(*next(masked), framed=not row.is_chat)]
+    def encode(self, records: Iterable[Record], source: Source, date: datetime) -> Iterator[Outcome]:
+        """Yield the documents of a dataset. Templates that print today's date get `date`, which stays the same."""
+        reader = RowReader(source, has_chat_template=bool(getattr(self.tokenizer, "chat_template", None)))
+        for batch in batches((self._pending(record, reader, date) for record in records), _size):
+            texts = [row.content for row in batch if isinstance(row.content, str)]
+            passages = [row.content for row in batch if isinstance(row.content, Passage)]
+            plain = self._tokeniser.stream(texts) if texts else iter(())
+            masked = iter(self._tokeniser.with_targets(passages) if passages else ())
+            for origin, content, is_chat, notes in batch:
+                documents: Iterable[Document]
+                if isinstance(content, str):
+                    documents = self._split(next(plain))
+                elif isinstance(content, Passage):
+                    documents = [self._labelled(*next(masked), framed=not is_chat)]  # a template frames by itself
+                else:
+                    documents = [_EMPTY] if content is None else map(Document._make, content.documents)
                 for document in documents:
-                    yield Outcome(origin, *self._fitted(document), isinstance(row, _Passage) and row.is_chat)
+                    self._check_vocabulary(document, origin, given=isinstance(content, Tokens))
+                    yield Outcome(origin, *self._fitted(document), is_chat, notes)
+                    notes = Notes()
 
-    def _rows(self, records: Iterable[Record], columns: Any, date: datetime) -> Iterator[tuple[str, Tokens | _Passage]]:
-        for origin, fields in records:
-            with _located(origin):
-                row = self._rendered(fields, columns, date)
-            if isinstance(row, _Passage) and row.targets is None and (not row.text or row.text.isspace()):
-                continue
-            yield origin, row
+    def _pending(self, record: Record, reader: RowReader, date: datetime) -> _Pending:
+        content: str | Passage | Tokens | None
+        with _naming(record.origin):
+            row, notes = reader.read(record)
+            if isinstance(row, Text | Conversation) and self.tokenizer is None:
+                raise UserError("this is text, but the model has no tokenizer; give rows of input_ids instead")
+            if isinstance(row, Conversation):
+                content = self.chat.render(row, date, notes) if row.messages else None
+            elif not isinstance(row, Text):
+                content = row
+            elif row.prompt is None:
+                content = None if not row.text or row.text.isspace() else row.text
+            else:
+                content = Passage(row.prompt + row.text, [(len(row.prompt), len(row.prompt) + len(row.text))])
+            if isinstance(text := content.text if isinstance(content, Passage) else content, str):
+                text.encode()  # fails on half of a surrogate pair, which JSON can spell and no tokenizer takes
+        return _Pending(record.origin, content, isinstance(row, Conversation), notes)
 
-    def _rendered(self, fields: dict[str, Any], columns: Any, date: datetime) -> Tokens | _Passage:
-        row = recognise(fields, columns, chat=bool(getattr(self.tokenizer, "chat_template", None)))
-        if isinstance(row, Tokens):
-            return row
-        if self.tokenizer is None:
-            raise UserError("this is text, but the model has no tokenizer; give rows of input_ids instead")
-        if not isinstance(row, Text):
-            passage = _Passage(*self.chat.render(row, date), is_chat=True) if row.messages else _Passage("", [], True)
-        elif row.prompt is None:
-            passage = _Passage(row.text, None)
-        else:
-            passage = _Passage(row.prompt + row.text, [(len(row.prompt), len(row.prompt + row.text))])
-        try:
-            passage.text.encode()
-        except UnicodeEncodeError:
-            raise UserError("the text holds half of a surrogate pair") from None
-        return passage
+    def _split(self, chunks: Iterator[np.ndarray]) -> Iterator[Document]:
+        """Yield a text's ids, between the tokenizer's special tokens, in documents of max_length."""
+        first = next(chunks)
+        opening, closing = self._tokeniser.frame(first)
+        ids = np.concatenate([opening, first])
+        for chunk in chunks:
+            whole = len(ids) - len(ids) % self.max_length
+            yield from self._cut(ids[:whole])
+            ids = np.concatenate([ids[whole:], chunk])
+            _, closing = self._tokeniser.frame(ids)
+        yield from self._cut(np.concatenate([ids, closing]))
 
-    def _split(self, ids: np.ndarray) -> list[Document]:
-        opening, closing = self._tokeniser.frame(ids)
-        ids = np.concatenate([opening, ids, closing])
-        self._check_vocabulary(ids, "the tokenizer's output")
-        return [Document(ids[first : first + self.max_length], None) for first in range(0, len(ids), self.max_length)]
+    def _cut(self, ids: np.ndarray) -> Iterator[Document]:
+        return (Document(ids[first : first + self.max_length], None) for first in range(0, len(ids), self.max_length))
 
     def _labelled(self, ids: np.ndarray, targets: np.ndarray, framed: bool) -> Document:
-        if framed:  # a chat template writes its own special tokens
+        if framed:
             opening, closing = self._tokeniser.frame(ids)
             ids = np.concatenate([opening, ids, closing])
             targets = np.concatenate([np.zeros(len(opening), bool), targets, np.full(len(closing), targets.any())])
-        self._check_vocabulary(ids, "the tokenizer's output")
         return Document(ids, np.where(targets, ids, IGNORE))
 
-    def _as_given(self, row: Tokens) -> list[Document]:
-        ids, labels, mask, positions = (_integers(row, name) for name in Tokens._fields)
-        if ids is None:
-            raise UserError("input_ids must be a list of whole numbers")
-        if mask is not None and not np.isin(mask, (0, 1)).all():
-            raise UserError("attention_mask must hold only 0 and 1")
-        real = np.arange(len(ids)) if mask is None else np.flatnonzero(mask)
-        self._check_vocabulary(ids[real], "input_ids")
-        if labels is not None:
-            self._check_vocabulary(labels[real][labels[real] != IGNORE], "labels")
-        parts = np.split(real, real[:0] if positions is None else np.flatnonzero(positions[real] == 0)[1:])
-        if positions is not None and any((positions[part] != np.arange(len(part))).any() for part in parts):
-            raise UserError("position_ids must count 0, 1, 2, ... within each document")
-        return [Document(ids[part], None if labels is None else labels[part]) for part in parts]
-
-    def _fitted(self, whole: Document) -> tuple[Document, Fate, int]:
+    def _fitted(self, whole: Document) -> tuple[Document, Status, int]:
+        """Return what is kept of a document, its status, and how many tokens it lost."""
         ids, labels = whole
         kept = Document(ids[: self.max_length], None if labels is None else labels[: self.max_length])
         if len(ids) > self.max_length and self.overlong != "truncate" and whole.targets:
-            return Document(ids[:0], None), Fate.TOO_LONG, len(ids)
+            return _EMPTY, Status.TOO_LONG, len(ids)
         if not kept.targets:
-            return Document(ids[:0], None), Fate.NO_TARGET, len(ids)
-        return kept, Fate.TRUNCATED if len(ids) > self.max_length else Fate.KEPT, len(ids) - len(kept.input_ids)
+            return _EMPTY, Status.NO_TARGET, len(ids)
+        return kept, Status.TRUNCATED if len(ids) > self.max_length else Status.KEPT, len(ids) - len(kept.input_ids)
 
-    def _check_vocabulary(self, ids: np.ndarray, name: str) -> None:
-        if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
-            raise UserError(f"{name} holds {outside[0]}, outside the model's {self.vocab_size} tokens")
+    def _check_vocabulary(self, document: Document, origin: str, given: bool) -> None:
+        columns = {"input_ids" if given else "the tokenizer's output": document.input_ids}
+        if given and document.labels is not None:
+            columns["labels"] = document.labels[document.labels != IGNORE]
+        for name, ids in columns.items():
+            if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
+                raise UserError(f"{origin}: {name} holds {outside[0]}, outside the model's {self.vocab_size} tokens")
 
 
 @contextlib.contextmanager
-def _located(origin: str) -> Iterator[None]:
+def _naming(origin: str) -> Iterator[None]:
+    """Start each error with the row that it is about."""
     try:
         yield
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
+    except RecursionError:
+        raise UserError(f"{origin}: the row is nested too deeply") from None
+    except UnicodeEncodeError:
+        raise UserError(f"{origin}: the text holds half of a surrogate pair") from None
 
 
-def _characters(row: Tokens | _Passage) -> int:
-    return 100 + (len(row[0]) if isinstance(row[0], str | list) else 0)
-
-
-def _integers(row: Tokens, name: str) -> np.ndarray | None:
-    values = getattr(row, name)
-    if values is None:
-        return None
-    if not isinstance(values, list) or not all(type(value) is int and abs(value) < 2**63 for value in values):
-        raise UserError(f"{name} must be a list of whole numbers")
-    if len(values) != len(row.input_ids or ()):
-        raise UserError(f"{len(values)} {name} for {len(row.input_ids or ())} input_ids")
-    return np.array(values, dtype=np.int64)
+def _size(row: _Pending) -> int:
+    if isinstance(row.content, Tokens):
+        return 100 + sum(len(ids) for ids, _ in row.content.documents)
+    return 100 + len(row.content.text if isinstance(row.content, Passage) else row.content or "")

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from longctx.config import Recipe
-from longctx.data.corpus import Corpus, Enough
+from longctx.data.corpus import Corpus, ReadLimit
 from longctx.data.documents import Document, Encoder
 from longctx.data.packing import pack
 from longctx.data.sources import Files, Hub
@@ -38,14 +38,15 @@ class Mix:
 
     @classmethod
     def read(cls, found: list[Files | Hub], encoder: Encoder, recipe: Recipe, rows: float = math.inf) -> "Mix":
-        """Stops once there is enough for `rows`. The cache's lock lets one process tokenise while the others wait."""
+        """Tokenise the datasets, or take them from the cache. Reading stops once there is enough for `rows`."""
         weights = [one.source.weight for one in found]
         total = sum(weight or 1 for weight in weights) if any(weights) else 1  # in one pool, any may have to fill it
         corpora = []
         for one in found:
             tokens = rows * recipe.max_length * (one.source.weight or 1) / total
-            enough = Enough(min(tokens, one.source.max_tokens or math.inf), math.inf if recipe.packing else rows)
-            corpora.append(Corpus(one, encoder, enough))
+            limit = ReadLimit(min(tokens, one.source.max_tokens or math.inf), math.inf if recipe.packing else rows)
+            corpora.append(Corpus(one, encoder, limit))
+            corpora[-1].check(recipe.allow_left_out or ())
         return cls(corpora, recipe)
 
     def __getitem__(self, document: int) -> Document:
@@ -67,7 +68,7 @@ class Mix:
         return np.unique(np.concatenate([corpus.target_ids for corpus in self.corpora]))
 
     def order(self, epoch: int) -> np.ndarray:
-        """A pool is an endless stream, shuffled anew for each pass, and its rows are spread evenly over the epoch."""
+        """Return an epoch's rows. Each pool is shuffled anew for each pass, and spread evenly over the epoch."""
         rows, times = [], []
         for number, (pool, draws) in enumerate(zip(self._pools, self._draws, strict=True)):
             first_pass, skipped = divmod(epoch * draws, len(pool))
@@ -78,7 +79,7 @@ class Mix:
         return np.concatenate(rows)[np.argsort(np.concatenate(times), kind="stable")]
 
     def digest(self) -> str:
-        """The same for the same tokens in the same proportions, wherever and however the files are stored."""
+        """Return a hash of the tokens and their proportions, wherever and however the files are stored."""
         digest = hashlib.sha256(repr(self._draws).encode())
         for corpus in self.corpora:
             digest.update(corpus.checksums[corpus.lengths > 0].astype("<u4").data)

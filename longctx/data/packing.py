@@ -7,7 +7,7 @@ import numpy as np
 
 
 def pack(lengths: np.ndarray, max_length: int) -> list[list[int]]:
-    """Best fit, longest first: each document goes to the fullest row that has room. Empty ones are left out."""
+    """Return rows of documents: each, longest first, goes to the fullest row with room. Empty ones are left out."""
     rows: list[list[int]] = []
     rows_by_room: defaultdict[int, list[list[int]]] = defaultdict(list)
     rooms: list[int] = []  # the keys of rows_by_room that have a row, ascending
@@ -31,7 +31,7 @@ def pack(lengths: np.ndarray, max_length: int) -> list[list[int]]:
 
 
 def deal(costs: list[int], ranks: int) -> list[list[int]]:
-    """Each rank's rows, as many as the others' and about as costly, with the costliest first.
+    """Return each rank's rows, as many as the others' and about as costly, with the costliest first.
 
     Sharded engines meet after every micro-batch, so each round of dealing takes rows that cost about the same.
     """

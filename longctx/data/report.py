@@ -3,47 +3,105 @@
 import io
 import itertools
 import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
 from longctx.data.corpus import Corpus
-from longctx.data.documents import Document, Encoder, Fate
+from longctx.data.documents import Document, Encoder, Status
 from longctx.data.mix import Mix
+from longctx.data.notes import PARTS, Note, Topic
+from longctx.data.sources import Files, Hub
 from longctx_kernels.layers.cross_entropy import IGNORE
 
-_FATES = {Fate.TRUNCATED: "truncated", Fate.TOO_LONG: "dropped as too long", Fate.NO_TARGET: "dropped with no target"}
+_STATUSES = {
+    Status.TRUNCATED: "truncated",
+    Status.TOO_LONG: "dropped as too long",
+    Status.NO_TARGET: "dropped with no target",
+}
 _BAR = 40
+_NAMED_FILES, _NAMED_KEYS = 5, 40
 _SAMPLE_RUNS, _SAMPLE_CHARACTERS = 12, 400
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 def summary(mix: Mix, max_length: int) -> str:
-    lines = [_corpus_line(corpus, passes) for corpus, passes in zip(mix.corpora, mix.passes, strict=True)]
+    """Return each dataset's counts and all that was passed over in it, then a line on the packed rows."""
+    lines = []
+    for corpus, passes in zip(mix.corpora, mix.passes, strict=True):
+        details = [*_provenance(corpus.found), *_passed_over(corpus)]
+        lines += [_counts(corpus, passes), *(f"  {line}" for line in details)]
     full = mix.lengths.sum() / (len(mix.rows) * max_length)
-    return "\n".join([*lines, f"{len(mix.rows):,} rows of {max_length:,} tokens, {full:.1%} full"])
+    text = "\n".join([*lines, f"{len(mix.rows):,} rows of {max_length:,} tokens, {full:.1%} full"])
+    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()  # names come from the user's files
 
 
-def show(mix: Mix, encoder: Encoder) -> None:
+def show(mix: Mix, encoder: Encoder, held_out: Mix | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack the sample's characters
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    console.print(summary(mix, encoder.max_length), "", "Documents by length", *_histogram(mix.lengths), sep="\n")
+    console.print(summary(mix, encoder.max_length))
+    if held_out:
+        console.print(f"Held out: {summary(held_out, encoder.max_length)}")
+    console.print("", "Documents by length", *_histogram(mix.lengths), sep="\n")
     for corpus in mix.corpora:
         console.print(f"\nThe first document of {corpus.source.path}, with its targets in [[ ]]")
         console.print(_sample(corpus[int(np.flatnonzero(corpus.lengths)[0])], encoder))
 
 
-def _corpus_line(corpus: Corpus, passes: float) -> str:
+def _counts(corpus: Corpus, passes: float) -> str:
     line = (
         f"{corpus.source.path}: {np.count_nonzero(corpus.lengths):,} documents, {corpus.lengths.sum():,} tokens kept, "
         f"{corpus.targets.sum():,} supervised, {corpus.dropped_tokens:,} dropped"
     )
-    counts = np.bincount(corpus.fates, minlength=len(Fate))
-    if fates := [f"{counts[fate]:,} {words}" for fate, words in _FATES.items() if counts[fate]]:
-        line += f" (documents: {', '.join(fates)})"
+    counts = np.bincount(corpus.statuses, minlength=len(Status))
+    if statuses := [f"{counts[status]:,} {words}" for status, words in _STATUSES.items() if counts[status]]:
+        line += f" (documents: {', '.join(statuses)})"
     return line if passes == 1 else f"{line}; read {passes:.3g} times an epoch"
+
+
+def _provenance(found: Files | Hub) -> Iterator[str]:
+    if isinstance(found, Hub):
+        yield f"revision {found.pin['commit']}"
+        return
+    root = Path(found.source.path).expanduser()
+
+    def names(paths: Collection[Path]) -> str:
+        return _some(
+            (str(p.relative_to(root) if p.is_relative_to(root) else p) for p in paths), len(paths), _NAMED_FILES
+        )
+
+    if not root.is_file():
+        yield f"took {len(found.formats):,} file{'s' * (len(found.formats) > 1)}: {names(found.formats)}"
+    by_reason = defaultdict(list)
+    for path, reason in found.skipped.items():
+        by_reason[reason].append(path)
+    for reason, paths in by_reason.items():
+        yield f"skipped {len(paths):,} ({reason}): {names(paths)}"
+
+
+def _passed_over(corpus: Corpus) -> Iterator[str]:
+    def on(topic: Topic) -> dict[str, int]:
+        return {note.name: count for note, count in corpus.notes.items() if note.topic == topic}
+
+    for topic, title in ((Topic.UNUSED_COLUMN, "columns not used"), (Topic.UNUSED_KEY, "message keys not used")):
+        if counts := on(topic):
+            listed = (f"{name[:60] or '(unnamed)'} ({count:,})" for name, count in counts.items())
+            yield f"{title}: {_some(listed, len(counts), _NAMED_KEYS)}"
+    for part, count in on(Topic.LEFT_OUT).items():
+        total = count + corpus.notes[Note(Topic.RENDERED, part)]
+        first = corpus.first_origins[Note(Topic.LEFT_OUT, part)]
+        yield f"the chat template leaves out {PARTS[part]}: {count:,} of {total:,}, first in {first}"
+    for phrase, count in on(Topic.REMARK).items():
+        yield f"{phrase}: {count:,}, first in {corpus.first_origins[Note(Topic.REMARK, phrase)]}"
+
+
+def _some(names: Iterable[str], count: int, most: int) -> str:
+    return ", ".join(itertools.islice(names, most)) + (f" and {count - most:,} more" if count > most else "")
 
 
 def _histogram(lengths: np.ndarray) -> list[str]:

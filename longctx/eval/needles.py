@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from longctx.config import Recipe, UserError
 from longctx.data.documents import Document
 from longctx.data.steps import FILLER, Step, micro_batch
-from longctx.data.tokenising import Tokeniser
+from longctx.data.tokenising import Passage, Tokeniser
 from longctx.eval.scorer import Scorer, Writer
 from longctx_kernels.layers.cross_entropy import IGNORE
 from longctx_kernels.runtime import say_once
@@ -34,7 +35,7 @@ class Cell(NamedTuple):
 
 
 class Needles:
-    def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe) -> None:
         self._decode = tokenizer.decode
         self._tokeniser, self._seed, self._samples = Tokeniser(tokenizer), recipe.seed, recipe.needle_samples
         lengths = recipe.needle_lengths or [max(recipe.max_length // part, 1) for part in (8, 4, 2, 1)]
@@ -95,7 +96,8 @@ class Needles:
         numbers = 10**6 + rng.choice(9 * 10**6, cell.keys, replace=False)
         facts = [f"{_QUESTION.format(name)} {number}" for name, number in zip(names, numbers, strict=True)]
         needles = self._tokeniser.plain([f"{fact}.\n" for fact in facts])
-        ((ending, is_answer),) = self._tokeniser.with_targets([(facts[0], [(facts[0].rindex(" "), len(facts[0]))])])
+        question = Passage(facts[0], [(facts[0].rindex(" "), len(facts[0]))])
+        ((ending, is_answer),) = self._tokeniser.with_targets([question])
         opening, _ = self._tokeniser.frame(ending)
 
         room = cell.length - sum(map(len, (opening, *needles, ending)))

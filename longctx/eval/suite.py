@@ -19,11 +19,12 @@ FORMAT_VERSION = 1
 class Suite:
     def __init__(self, recipe: Recipe, held_out: list[Files | Hub], encoder: Encoder) -> None:
         self._recipe = recipe
-        can_hide_needles = encoder.tokenizer is not None and encoder.tokenizer.is_fast
+        tokenizer = encoder.tokenizer
+        can_hide_needles = tokenizer is not None and tokenizer.is_fast
         tasks = recipe.eval_tasks or ["loss"] * bool(held_out) + ["needles"] * can_hide_needles
         if "needles" in tasks and not can_hide_needles:
             raise UserError("needle retrieval needs a model with a tokenizer.json")
-        needles = Needles(encoder.tokenizer, recipe) if "needles" in tasks else None
+        needles = Needles(tokenizer, recipe) if tokenizer and "needles" in tasks else None
         self._needles = needles if needles and needles.cells else None
         if not held_out and ("loss" in tasks or self._needles is None):
             raise UserError("eval_dataset is not set; give it in the recipe or as --eval_dataset")

@@ -4,19 +4,37 @@ import math
 import os
 from typing import Any
 
-from longctx.config import Recipe
+from transformers import GenerationConfig
+
+from longctx.config import Recipe, as_list
 from longctx.data import report
 from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
-from longctx.data.sources import Files, Hub, find_sources
-from longctx.hf.loading import load_config
+from longctx.data.sources import Files, Hub, Pins, find_sources
+from longctx.hf.loading import load_config, model_source
 from longctx.hf.tokenizer import load_tokenizer
 
 
 def load_encoder(recipe: Recipe, config: Any) -> Encoder:
     tokenizer = load_tokenizer(recipe)
     vocab_size = max(config.get_text_config().vocab_size, len(tokenizer or ()))  # the embedding grows to the tokenizer
-    return Encoder(tokenizer, vocab_size, recipe.max_length, recipe.overlong)
+    stop_ids = _stop_ids(model_source(recipe)) if tokenizer and tokenizer.chat_template else []
+    markup = [*as_list(recipe.add_tokens), *as_list(recipe.add_special_tokens)]
+    return Encoder(tokenizer, vocab_size, recipe.max_length, recipe.overlong, stop_ids, markup)
+
+
+def _stop_ids(model: str) -> list[int]:
+    """Return the tokens at which the model's generation config stops, which tell where a template ends a turn."""
+    try:
+        return as_list(GenerationConfig.from_pretrained(model).eos_token_id)
+    except (OSError, ValueError):  # it has none
+        return []
+
+
+def find_data(recipe: Recipe, pins: Pins | None = None) -> tuple[list[Files | Hub], list[Files | Hub]]:
+    """Return the datasets to train on and those that are held out. `pins` are those of the run to be resumed."""
+    held_out = find_sources(recipe, "eval_dataset", pins) if recipe.eval_dataset else []
+    return find_sources(recipe, "dataset", pins), held_out
 
 
 def training_data(found: list[Files | Hub], encoder: Encoder, recipe: Recipe) -> Mix:
@@ -29,7 +47,8 @@ def training_data(found: list[Files | Hub], encoder: Encoder, recipe: Recipe) ->
 
 
 def show_data(recipe: Recipe) -> None:
-    """`longctx data`. It fills the cache that training reads."""
-    found = find_sources(recipe)
+    """Run `longctx data`, which also fills the cache that training and evaluation read."""
+    found, held_out = find_data(recipe)
     encoder = load_encoder(recipe, load_config(recipe, may_exceed=True))
-    report.show(training_data(found, encoder, recipe), encoder)
+    mix = training_data(found, encoder, recipe)
+    report.show(mix, encoder, Mix.read(held_out, encoder, recipe) if held_out else None)

@@ -7,10 +7,12 @@ from longctx.train.inputs import training_data
 from tests.tokenizer import character_tokenizer
 
 
-def read(dataset, max_length=16, overlong="error", tokenizer=None, **keys):
+def read(dataset, max_length=16, overlong="error", tokenizer=None, pins=None, **keys):
     recipe = Recipe(model_name_or_path="m", dataset=dataset, max_length=max_length, **keys)
     tokenizer = tokenizer or character_tokenizer()
-    return training_data(find_sources(recipe), Encoder(tokenizer, len(tokenizer), max_length, overlong), recipe)
+    return training_data(
+        find_sources(recipe, pins=pins), Encoder(tokenizer, len(tokenizer), max_length, overlong), recipe
+    )
 
 
 def documents(mix):
@@ -35,4 +37,6 @@ def lines(*rows):
 
 
 def _spelled(tokens, tokenizer):
+    if tokenizer is not None and tokenizer.backend_tokenizer.decoder is not None:
+        return tokenizer.decode(tokens)
     return "".join((tokenizer or character_tokenizer()).convert_ids_to_tokens(tokens))

@@ -4,24 +4,19 @@ import io
 import json
 import os
 import re
-from datetime import datetime
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longctx.config import UserError
-from longctx.data.chat import ChatFormat
-from longctx.data.rows import recognise
 from tests.data.loading import documents, ids, lines, read, targets, texts
+from tests.data.published import source, trained
 from tests.tokenizer import character_tokenizer
 from tests.train.runs import save_model, train, write_rows
 
-PUBLISHED = Path(trl.__file__).parent / "chat_templates"
 SIMPLE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
 SIMPLE += "{% if add_generation_prompt %}[assistant]{% endif %}"
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"properties": {}}}}]
@@ -39,11 +34,6 @@ def with_template(template):
     tokenizer.add_tokens(sorted(special), special_tokens=True)
     tokenizer.add_tokens(["|", "}"])
     return tokenizer
-
-
-def trained_text(tokenizer, messages, **row):
-    text, spans = ChatFormat(tokenizer).render(recognise({"messages": messages, **row}, None, True), datetime.now())
-    return [text[start:end] for start, end in spans]
 
 
 @pytest.mark.parametrize(
@@ -67,18 +57,18 @@ def test_each_spelling_with_eos_as_the_pad_token(load, row):
 
 def test_turns_of_weight_zero_and_of_a_prompt_are_not_trained(load):
     *prompt, completion = turns("a", "b", "c", "d")
-    rows = [
-        {"prompt": json.dumps(prompt), "completion": json.dumps([completion])},
-        {"messages": [*prompt, completion | {"weight": 0}]},
-    ]
-    mix = load({"a.jsonl": lines(*rows, {"messages": turns("a")})}, 99, tokenizer=with_template(SIMPLE))
+    files = {
+        "a.jsonl": lines({"prompt": json.dumps(prompt), "completion": json.dumps([completion])}),
+        "b.jsonl": lines({"messages": [*prompt, completion | {"weight": 0}]}, {"messages": turns("a")}),
+    }
+    mix = load(files, 99, tokenizer=with_template(SIMPLE))
     assert (targets(mix), mix.lengths[2]) == (["d</s>", "b</s>"], 0)
 
 
 @pytest.mark.parametrize("family", ["llama3_1", "qwen2_5", "qwen3", "gemma3", "phi3", "smollm2"])
 def test_against_trls_templates_with_generation_markers(load, family):
     """Conversations that quote the template's own words, end in white space, and repeat themselves."""
-    tokenizer = with_template((PUBLISHED / f"{family}_training.jinja").read_text(encoding="utf-8"))
+    tokenizer = with_template(source(f"{family}_training"))
     rng, words = np.random.default_rng(0), ["assistant", "user", "model", "\n", " ", "yes"]
     rows = [
         {"messages": turns(*("a" + "".join(rng.choice(words, 3)) for _ in range(2 * count)))}
@@ -95,17 +85,17 @@ def test_against_trls_templates_with_generation_markers(load, family):
 
 
 def test_a_template_that_rewrites_earlier_turns():
-    tokenizer = with_template((PUBLISHED / "qwen3.jinja").read_text(encoding="utf-8"))
+    tokenizer = with_template(source("qwen3"))
     messages = turns("a", "<think>\nlong thoughts\n</think>\n\nb", "c", "<think>\nmore\n</think>\n\nd")
-    assert trained_text(tokenizer, messages) == ["b<|im_end|>", "<think>\nmore\n</think>\n\nd<|im_end|>"]
+    assert trained(tokenizer, messages) == ["b<|im_end|>", "<think>\nmore\n</think>\n\nd<|im_end|>"]
 
 
 @pytest.mark.parametrize("family", ["llama3_1", "qwen2_5", "qwen3", "qwen3_coder", "gptoss", "glm4moe"])
 def test_tool_calls_are_trained_and_their_results_are_not(family):
-    tokenizer = with_template((PUBLISHED / f"{family}.jinja").read_text(encoding="utf-8"))
+    tokenizer = with_template(source(family))
     calling = {"role": "assistant", "content": None, "tool_calls": [CALL]}
     messages = [*turns("QUESTION"), calling, {"role": "tool", "content": "RESULT"}, turns("", "ANSWER")[1]]
-    call, answer = trained_text(tokenizer, messages, tools=TOOLS)
+    call, answer = trained(tokenizer, messages, tools=TOOLS)
     assert re.search(r"add.*term.*77.*<\|\w+\|>$", call, re.DOTALL)
     assert re.search(r"ANSWER(<\|\w+\|>|</s>)$", answer)
     assert not re.search("QUESTION|RESULT|Adds", call + answer)
@@ -124,10 +114,10 @@ def test_tools_read_alike_from_openais_json_sharegpt_and_parquet(load):
             row(CALL),
             row(openai),
             row({"name": "add", "parameters": {"term": 77}}),
-            {"conversations": sharegpt, "tools": TOOLS},
-        )
+        ),
+        "a2.jsonl": lines({"conversations": sharegpt, "tools": TOOLS}),
     }
-    tokenizer = with_template((PUBLISHED / "qwen2_5.jinja").read_text(encoding="utf-8"))
+    tokenizer = with_template(source("qwen2_5"))
     first, *others, _ = ids(load(files | {"b.parquet": parquet.getvalue()}, 999, tokenizer=tokenizer))
     assert others == [first] * 4
 
@@ -148,15 +138,19 @@ def test_a_template_that_prints_the_date_gets_the_files(tmp_path, dated):
 
 def test_a_template_with_no_end_of_turn_gets_eos():
     tokenizer = with_template("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
-    assert trained_text(tokenizer, turns("assistant: no", "b", "c", "d")) == [" b", " d</s>"]
+    assert trained(tokenizer, turns("assistant: no", "b", "c", "d")) == [" b", " d</s>"]
 
 
 @pytest.mark.parametrize(
     ("template", "row", "message"),
     [
-        (SIMPLE, {"tools": TOOLS}, "has tools, which the chat template leaves out"),
-        (SIMPLE, {"messages": [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}]}, "tool calls of message 2"),
-        (SIMPLE.replace("in messages", "in messages if m.role != 'system'"), {"system": "s"}, r"message 1 \(system"),
+        (SIMPLE, {"tools": TOOLS}, "leaves out the definitions of tools"),
+        (SIMPLE, {"messages": [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}]}, "leaves out tool calls"),
+        (
+            SIMPLE.replace("in messages", "in messages if m.role != 'system'"),
+            {"system": "s"},
+            "leaves out system messages",
+        ),
         (SIMPLE, {"messages": [{"role": "asistant", "content": "a"}]}, "the role 'asistant'"),
         (SIMPLE.replace("| trim", "~ m.content | length"), {}, "changes the text"),
         ("{{ raise_exception('no such role') }}", {}, "no such role"),

@@ -1,12 +1,8 @@
-import numpy as np
 import pytest
-from transformers import AutoTokenizer
 
 from longctx.config import UserError
-from longctx.data import tokenising
-from longctx.data.documents import Fate
-from longctx.data.tokenising import Tokeniser
-from tests.data.loading import ids, lines, read, targets, texts
+from longctx.data.documents import Status
+from tests.data.loading import ids, lines, targets, texts
 from tests.tokenizer import character_tokenizer
 
 
@@ -52,7 +48,7 @@ def test_rows_that_are_too_long_are_counted_before_they_are_refused(load):
 def test_truncation_that_leaves_no_target_is_counted_as_such(load):
     rows = lines({"prompt": "abcdef", "completion": "g"}, {"prompt": "a", "completion": "bcdef"})
     (corpus,) = load({"a.jsonl": rows}, 4, "truncate").corpora
-    assert (corpus.fates.tolist(), corpus.dropped_tokens) == ([Fate.NO_TARGET, Fate.TRUNCATED], 9 + 4)
+    assert (corpus.statuses.tolist(), corpus.dropped_tokens) == ([Status.NO_TARGET, Status.TRUNCATED], 9 + 4)
 
 
 @pytest.mark.parametrize(
@@ -88,10 +84,8 @@ def test_the_kind_of_row_is_recognised(load, row, columns, text, trained):
         ('{"text": "a",}', "not valid JSON"),
         ('["a"]', "JSON object"),
         ('{"body": "a"}', "this has 'body'; name your own in `columns`"),
-        ('{"text": null}', r"has 'text' \(empty"),
-        ('{"instruction": "a", "output": NaN}', r"'output' \(empty"),
         ('{"instruction": "a", "output": "b", "history": 3}', "history must be"),
-        ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "args": {}}]}]}', "has 'args' where"),
+        ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "argv": {}}]}]}', "has 'argv' where"),
         ('{"text": ["a"]}', "text must be a string"),
         ('{"text": "\\ud83d"}', "surrogate"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "set chat_template"),
@@ -99,7 +93,11 @@ def test_the_kind_of_row_is_recognised(load, row, columns, text, trained):
         ('{"messages": [{"content": "a"}]}', "needs a role"),
         ('{"messages": [{"role": "user", "text": "a"}]}', "needs content"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
-        ('{"input_ids": [1, 2], "completion_mask": [0, 1]}', "completion_mask"),
+        ('{"input_ids": [1, 2], "completion_mask": [0, 2]}', "completion_mask must be a list that holds only 0 and 1"),
+        ('{"input_ids": [1, 2], "loss_mask": [1]}', "1 loss_mask for 2 input_ids"),
+        ('{"input_ids": [1, 2], "mask": [0, 1]}', "cannot tell what 'mask' says"),
+        ('{"input_ids": [1, 2], "seq_lengths": [1]}', "seq_lengths"),
+        ('{"text": "a", "loss_mask": [0, 1]}', "loss_mask marks tokens"),
         ('{"input_ids": [1, 97]}', "holds 97"),
         ('{"input_ids": [1, 2.5]}', "whole numbers"),
         ('{"input_ids": 7}', "whole numbers"),
@@ -110,34 +108,9 @@ def test_the_kind_of_row_is_recognised(load, row, columns, text, trained):
 )
 def test_a_broken_row_is_named_by_file_and_line(load, line, message):
     with pytest.raises(UserError, match=rf"a\.jsonl, line 3: .*{message}"):
-        load({"a.jsonl": '{"text": "fine"}\n\n' + line})
+        load({"0.jsonl": '{"text": "fine"}', "a.jsonl": "\n\n" + line})
 
 
 def test_a_named_column_that_is_missing_is_an_error(load):
     with pytest.raises(UserError, match="columns names 'lables', but the row has 'input_ids', 'mine'"):
         load({"a.jsonl": lines({"input_ids": [5, 6], "mine": [5, 6]})}, columns={"labels": "lables"})
-
-
-def test_the_cache_serves_only_the_same_files_and_settings(tmp_path, monkeypatch):
-    file = tmp_path / "a.txt"
-
-    def corpus(max_length=16, template="<s> $A"):
-        return texts(read(str(file), max_length, tokenizer=character_tokenizer(template)))
-
-    file.write_text("old")
-    assert corpus() == ["<s>old</s>"]
-    file.write_text("newer")
-    assert (corpus(), corpus(4), corpus(template="$A")) == (["<s>newer</s>"], ["<s>new", "er</s>"], ["newer</s>"])
-    monkeypatch.setattr("longctx.data.sources.read_records", None)
-    assert corpus() == ["<s>newer</s>"]
-
-
-@pytest.mark.hub
-def test_a_long_text_is_tokenised_in_pieces_with_the_same_result(monkeypatch):
-    monkeypatch.setattr(tokenising, "_PIECE", 300)
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
-    fragments = ["word", " ", "  ", "\n", "\n\n", "é", "漢", "12", "'s", ".", "<|im_end|>", "\t"]
-    text = "".join(np.random.default_rng(0).choice(fragments, 20_000))
-    tokeniser = Tokeniser(tokenizer)
-    assert len(list(tokeniser._pieces(text))) > 100
-    assert tokeniser.plain([text])[0].tolist() == tokenizer(text).input_ids

@@ -12,8 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from longctx.config import Source, UserError
-from longctx.data import formats
+from longctx.data.report import summary
+from longctx.data.sources import formats
 from tests.data.loading import ids, lines, read, texts
+from tests.data.published import tokenizer_for
 
 ROWS = [{"text": "a\nb", "id": 1}, {"text": 'c,"d"', "id": 2}]
 TEXTS = ["<s>a\nb</s>", '<s>c,"d"</s>']
@@ -38,6 +40,8 @@ def table(write, rows=ROWS):
         {"a.json.gz": gzip.compress(lines(*ROWS).encode())},
         {"a.csv": 'id,text\n1,"a\nb"\n2,"c,""d"""\n'},
         {"A.CSV": '\ufeffsep=;\r\n\r\n Text ;id\r\n"a\r\nb";1;\r\n;\r\n\r\n"c,""d""";2'},
+        {"title.csv": 'My export,\nMarch, 2026\n\nid;text;note\n1;"a\nb";\nid;text;note\n2;"c,""d""";\n'},
+        {"one column.csv": 'My export\ntext\n"a\nb"\n"c,""d"""\n'},
         {"spaced.csv": 'id, text\n1, "a\nb"\n2, "c,""d"""\n'},
         {"array.jsonl": json.dumps(ROWS, indent=2)},
         {"a.tsv": 'text\n"a\nb"\n"c,""d"""\n'},
@@ -65,7 +69,7 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, chunk
     rng = np.random.default_rng(chunk)
     rows = [{"text": 'é"\\😀]' * int(count), "x": [None, True, -1.5e-3]} for count in rng.integers(0, 30, 40)]
     raw = io.BytesIO(("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode())
-    records = list(formats.read_records(tmp_path / "a.json", raw, "json", ()))
+    records = list(formats.read_records(tmp_path / "a.json", raw, "json", None))
     assert [record.fields for record in records] == rows
     assert [record.origin.split()[-1] for record in records] == [str(line) for line in range(2, 42)]
 
@@ -83,9 +87,20 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, chunk
         ({"a.XLSX": "a"}, "xlsx files are not read"),
         ({"a.json": '[\n{"text": "a"},\n{"text": b}]'}, "a.json, line 3: not valid JSON"),
         ({"a.json": '[\n{"text": "a"},\n'}, "a.json, line 3: not valid JSON"),
+        ({"a.jsonl": '{"text": "a", "x": ' + "[" * 20000 + "]" * 20000 + "}"}, "line 1: the row is nested too deeply"),
+        (
+            {"a.json": '[\n{"text": ' + '{"x":' * 20000 + "1" + "}" * 20001 + "]"},
+            "line 2: the row is nested too deeply",
+        ),
+        ({"a.jsonl": '{"text": ' + "9" * 5000 + "}"}, "line 1: the row holds a number with too many digits"),
+        ({"a.json": '{"input_ids": [' + "9" * 5000 + "]}"}, "line 1: the row holds a number with too many digits"),
+        ({"a.csv": "input_ids\n[" + "9" * 5000 + "]"}, "line 2: input_ids holds a number with too many digits"),
+        ({"a.csv": "input_ids\n" + "[" * 20000}, "line 2: the row is nested too deeply"),
+        ({"a.csv": "text,text\na,b"}, "two columns are named 'text'"),
+        ({"a.csv": "id,kind\n1,text\n2,b"}, "this has 'id', 'kind'"),
         ({"a.csv": 'text\n"a\nb"\nc,d'}, "a.csv, line 4: 2 cells under 1"),
         ({"a.csv": 'text\na\n"b\nc'}, "a.csv, line 3: not valid CSV"),
-        ({"a.parquet": table(pq.write_table, [{"text": "a"}, {"text": None}])}, "a.parquet, row 2"),
+        ({"a.parquet": table(pq.write_table, [{"input_ids": [5]}, {"input_ids": [None]}])}, "a.parquet, row 2"),
         ({"a.parquet": table(pq.write_table)[:-9]}, "cannot read .*a.parquet"),
         ({"a.jsonl.gz": gzip.compress(lines(*ROWS).encode())[:-12]}, "cannot read .*a.jsonl.gz"),
         ({"a.jsonl": "\n", "b.csv": "text\n", "c.json": "[]"}, "empty"),
@@ -125,34 +140,38 @@ def test_overlapping_patterns_give_a_file_once(tmp_path):
     assert texts(read([str(tmp_path / "a.txt"), str(tmp_path / "*.txt")])) == ["<s>a</s>", "<s>b</s>"]
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A repository with two subsets, which `datasets` takes from a folder in place of the Hub."""
-    card = "---\nconfigs:\n"
-    for subset in ("en", "de"):
-        card += f"- config_name: {subset}\n  data_files:\n"
-        for split in ("train", "test"):
-            card += f"  - {{split: {split}, path: {subset}-{split}.parquet}}\n"
-            rows = [{"body": f"{subset} {split} {number}"} for number in range(50)]
-            (tmp_path / f"{subset}-{split}.parquet").write_bytes(table(pq.write_table, rows))
-    (tmp_path / "README.md").write_text(card + "---\n")
-    builder = datasets.load_dataset_builder
-    monkeypatch.setattr(
-        datasets, "load_dataset_builder", lambda name, *rest: builder({"a/b": str(tmp_path)}[name], *rest)
-    )
-    return {"columns": {"text": "body"}}
+def test_a_title_above_the_header_is_counted(load):
+    mix = load({"a.csv": "Questions, and their answers\nprompt,completion\nq,a\n"})
+    assert texts(mix) == ["<s>qa</s>"]
+    assert "lines above a CSV's header, which are skipped: 1" in summary(mix, 16)
 
 
-def test_a_name_on_the_hub_with_subset_and_split(hub):
-    assert texts(read(Source(path="a/b", subset="de", split="test[:2]"), **hub)) == [
-        f"<s>de test {n}</s>" for n in "01"
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this version of datasets has no Json feature")
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("saved", ["a.parquet", "arrow"])
+def test_the_json_feature_gives_what_json_lines_give(load, tmp_path, declared, saved):
+    def row(arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": arguments}}}
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        return {"messages": messages, "tools": [tool]}
+
+    rows = [row({"x": None, "y": [1, "a"]}), row({"z": 0.5})]
+    features = datasets.Features(messages=datasets.List(datasets.Json()), tools=datasets.Json())
+    data = datasets.Dataset.from_list(rows, **{"features": features} if declared else {"on_mixed_types": "use_json"})
+    (data.save_to_disk if saved == "arrow" else data.to_parquet)(tmp_path / saved)
+    got = ids(read(str(tmp_path / saved), 2000, tokenizer=tokenizer_for("qwen2_5")))
+    assert got == ids(load({"a.jsonl": lines(*rows)}, 2000, tokenizer=tokenizer_for("qwen2_5")))
+
+
+def test_a_notebook_is_its_cells_without_their_images(load):
+    image = "iVBORw0KGgo" * 50
+    plot = {"data": {"image/png": image, "text/plain": ["<Figure>"]}}
+    cells = [
+        {"cell_type": "markdown", "source": ["# A\n", f"![](data:image/png;base64,{image})"]},
+        {"cell_type": "code", "source": "print(1)", "outputs": [{"text": ["1\n"]}, plot]},
     ]
-    assert texts(read(Source(path="a/b", subset="en"), **hub))[-1] == "<s>en train 49</s>"
-    with pytest.raises(UserError, match="does not exist here, and the Hub"):
-        read("a/typo")
-
-
-def test_streaming_reads_what_the_steps_need(hub):
-    mix = read(Source(path="a/b", subset="en"), 12, streaming=True, max_steps=3, gradient_accumulation_steps=2, **hub)
-    assert texts(mix) == [f"<s>en train {number}</s>" for number in range(6)]
-    assert len(ids(read(Source(path="a/b", subset="en", max_tokens=30), streaming=True, **hub))) == 3
+    for source in ({}, {"format": "text"}):
+        mix = load({"a.ipynb": json.dumps({"cells": cells})}, 99, source=source)
+        assert texts(mix) == ["<s># A\n![]()\n\nprint(1)\n\n1</s>"]
+        assert "images in notebooks, which are left out: 2" in summary(mix, 99)

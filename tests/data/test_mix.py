@@ -54,12 +54,17 @@ def test_the_digest_follows_the_tokens_and_not_the_files(load):
 
 
 def test_longctx_data(tmp_path, capsys):
-    rows = [{"prompt": "[red]Q:", "completion": "yes"}, {"prompt": "Q", "completion": ""}, {"input_ids": [5] * 99}]
-    (tmp_path / "d.jsonl").write_text(lines(*rows, {"text": "a"}))
+    rows = [
+        {"prompt": "[red]Q:", "completion": "yes"},
+        {"prompt": "Q", "completion": ""},
+        {"prompt": "", "completion": "a"},
+    ]
+    (tmp_path / "d.jsonl").write_text(lines(*rows, {"prompt": "a" * 96, "completion": "b", "id": 7}))
     keys = flags(model_name_or_path=save_model(tmp_path / "m"), dataset=tmp_path / "d.jsonl", max_length=16)
     assert main(["data", *keys, "--overlong", "drop"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert "2 documents, 15 tokens kept, 6 supervised, 102 dropped" in printed
-    assert "(documents: 1 dropped as too long, 1 dropped with no target) 1 rows of 16 tokens, 93.8% full" in printed
+    assert "(documents: 1 dropped as too long, 1 dropped with no target) columns not used: id (1)" in printed
+    assert "1 rows of 16 tokens, 93.8% full" in printed
     assert f"up to 4 1 {'#' * 40} up to 8 0 up to 16 1 #" in printed
     assert printed.endswith("<s> [ r e d ] Q :[[y e s </s>]]")

@@ -1,0 +1,264 @@
+"""Telling a record's kind from its columns, and accounting for every one of them."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from longctx.config import COLUMNS, Source, UserError
+from longctx.data.notes import Note, Notes, Topic, remark
+from longctx.data.rows.loss_flags import FLAGS, looks_like_a_flag
+from longctx.data.rows.messages import MEDIA, MessageReader, read_tools
+from longctx.data.rows.tokens import PROMPT_LENGTHS, TARGET_MASKS, pop_tokens
+from longctx.data.rows.types import Conversation, JsonObject, Message, Record, Row, Text
+from longctx.data.rows.values import as_flag, as_json, as_text, decoded, describe_keys, is_empty, is_null
+
+# Each kind, and the columns that it needs. The first that fits is taken: many datasets carry a `text` beside the rest.
+_KINDS = {
+    "input_ids": ("input_ids",),
+    "messages": ("messages",),
+    "conversations": ("conversations",),
+    "prompt and completion": ("prompt", "completion"),
+    "instruction and output": ("instruction", "output"),
+    "text": ("text",),
+    "instruction and response": ("instruction", "response"),
+    "prompt and response": ("prompt", "response"),
+}
+_PREFERENCES = (
+    "chosen",
+    "rejected",
+    "rejected_response",
+    "rejected_messages",
+    "preferred_output",
+    "non_preferred_output",
+)
+_PREFERENCE_LABELS = ("label", "kto_tag")
+_OPTIONAL = ("tools", "functions", "system", "context", "history", "chat_template_kwargs")
+_LISTS = {
+    "input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *TARGET_MASKS, *PROMPT_LENGTHS,
+    "messages", "conversations", "history", "tools", "functions", "chat_template_kwargs",
+}  # fmt: skip
+_READ = {*COLUMNS, *_LISTS, *_PREFERENCES, *_PREFERENCE_LABELS, *MEDIA, *FLAGS, "response", "system_prompt"}
+_MESSAGES_AS_JSON = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+class RowReader:
+    """Reads one dataset's records in order. A file's first record settles the kind of all its rows."""
+
+    def __init__(self, source: Source, has_chat_template: bool = False) -> None:
+        self._columns = source.columns or {}
+        self._renamed = {_plain(name) for name in self._columns.values()}
+        self._ignored = {_plain(name) for name in source.ignore_columns or ()}
+        self._has_chat_template = has_chat_template
+        named = [kind for kind, needed in _KINDS.items() if self._columns.keys() & needed]
+        self._kinds = named or list(_KINDS)
+        self._first: Record | None = None
+        self._kind = ""
+
+    def reads(self, column: str) -> bool:
+        """Return whether a column's cells can matter. A table's other columns need not be converted."""
+        name = _plain(column)
+        return name in self._renamed or (name not in self._ignored and (name in _READ or looks_like_a_flag(name)))
+
+    def kind_of(self, columns: Iterable[str]) -> str | None:
+        """Return the kind of row that has these columns, if there is one."""
+        return self._kind_with(self._roles(list(columns)))
+
+    def read(self, record: Record) -> tuple[Row | None, Notes]:
+        """Return the row, or None if it has nothing to train, and notes of what was passed over."""
+        notes = Notes(record.notes)
+        names = self._roles(record.fields)
+        for role, name in self._columns.items():
+            if role not in names and role not in _OPTIONAL:
+                raise UserError(f"columns names {name!r}, but the row has {describe_keys(record.fields)}")
+        cells = ((role, record.fields[name]) for role, name in names.items())
+        row = {role: cell for role, cell in cells if not is_null(cell) and (cell != "" or role not in _LISTS)}
+        self._refuse_preferences(row)
+        kind = self._kind_of_file(record, names)
+        if lacking := [name for name in _KINDS[kind] if name not in row]:
+            notes[remark(f"rows with nothing in {names.get(lacking[0], lacking[0])!r}")] += 1
+            return None, notes
+        if kind != "text":
+            _refuse_labels_and_media(row)
+        given = set(row)
+        result = self._row(kind, row, notes) if _pop_row_flag(row, notes) else None
+        if result is not None:
+            accounted_for = {names[role] for role in given - row.keys()}
+            unused = (name for name, cell in record.fields.items() if name not in accounted_for and not is_empty(cell))
+            notes.update(Note(Topic.UNUSED_COLUMN, name) for name in unused)
+        return result, notes
+
+    def _roles(self, columns: Collection[str]) -> dict[str, str]:
+        """Return the record's name for each of longctx's names, and for its other columns in lower case."""
+        names = {_plain(name): name for name in columns} | {name: name for name in columns if name == _plain(name)}
+        mapped = {role: name if name in columns else names.get(_plain(name)) for role, name in self._columns.items()}
+        others = {role: name for role, name in names.items() if role not in self._renamed and role not in self._ignored}
+        return others | {role: name for role, name in mapped.items() if name is not None}
+
+    def _kind_with(self, roles: Collection[str]) -> str | None:
+        return next((kind for kind in self._kinds if all(name in roles for name in _KINDS[kind])), None)
+
+    def _kind_of_file(self, record: Record, roles: Collection[str]) -> str:
+        kind = self._kind_with(roles)
+        if self._first is not None and self._first.file == record.file:
+            outranks = kind is not None and self._kinds.index(kind) < self._kinds.index(self._kind)
+            if not outranks and any(name in roles for name in _KINDS[self._kind]):
+                return self._kind  # if it lacks a column, it must not fall back to a `text` that holds the prompt
+            if kind is not None:
+                raise UserError(
+                    f"this row has {kind}, but {self._first.origin} has {self._kind}; "
+                    "a file holds one kind of row, so give each kind its own file"
+                )
+        if kind is None:
+            raise UserError(
+                "a row needs text, messages, conversations, prompt and completion, instruction and output, or "
+                f"input_ids, and this has {describe_keys(record.fields)}; name your own in `columns`, or, if the "
+                "file holds no rows, give the dataset `format: text`"
+            )
+        self._first, self._kind = record._replace(fields={}), kind
+        return kind
+
+    def _refuse_preferences(self, row: JsonObject) -> None:
+        if self._renamed.isdisjoint(_PREFERENCES) and (found := [n for n in _PREFERENCES if not is_empty(row.get(n))]):
+            raise UserError(
+                f"the row has {' and '.join(found)}, which is preference data, and this run is supervised; to train on "
+                "the chosen answers, name that column in `columns`, as in {messages: chosen} or {completion: chosen}, "
+                "or to train on the other columns, add these to ignore_columns"
+            )
+
+    def _row(self, kind: str, row: JsonObject, notes: Notes) -> Row:
+        """Return the row of that kind, removing from `row` each column that goes into it."""
+        if kind == "input_ids":
+            return pop_tokens(row)
+        cells = [row.pop(name) for name in _KINDS[kind]]
+        reader = MessageReader(self._ignored, notes)
+        result: Row
+        if kind == "text":
+            result = Text(as_text(cells[0], "text"))
+        elif kind in ("messages", "conversations"):
+            turns = decoded(cells[0], kind)
+            result = _conversation(row, reader.read(turns, _pop_turn_mask(row, turns)), reader)
+        elif kind.startswith("instruction"):
+            result = self._alpaca(row, as_text(cells[0], "instruction"), as_text(cells[1], "output"), reader)
+        else:
+            result = _prompted(row, cells[0], cells[1], reader)
+        if masks := [name for name in TARGET_MASKS if not is_empty(row.get(name)) and _is_list(row[name])]:
+            raise UserError(f"{masks[0]} marks tokens, but the row has no input_ids; add them, or use ignore_columns")
+        return result
+
+    def _alpaca(self, row: JsonObject, instruction: str, output: str, reader: MessageReader) -> Text | Conversation:
+        given = as_text(row.pop("input", ""), "input")
+        given = _paragraphs(given, _pop_context(row, [instruction, given]))
+        history = decoded(row.pop("history", None), "history") or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise UserError("history must be a list of [instruction, output] pairs")
+        if not self._has_chat_template and not history:
+            sections = {"": _pop_system(row, reader), "### Instruction:\n": instruction, "### Input:\n": given}
+            prompt = "".join(f"{heading}{body}\n\n" for heading, body in sections.items() if body)
+            return Text(output, prompt + "### Response:\n")
+        pairs = [*history, [_paragraphs(instruction, given), output]]
+        roles = ("user", "assistant")
+        turns = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+        return _conversation(row, reader.read(turns), reader)
+
+
+def _prompted(row: JsonObject, prompt: Any, completion: Any, reader: MessageReader) -> Text | Conversation:
+    if all(isinstance(cell, str) and _MESSAGES_AS_JSON.match(cell) for cell in (prompt, completion)):
+        prompt, completion = decoded(prompt, "prompt"), decoded(completion, "completion")
+    if not isinstance(prompt, list) and not isinstance(completion, list):
+        prompt, system = as_text(prompt, "prompt"), _pop_system(row, reader)
+        before = _paragraphs("" if system in prompt else system, _pop_context(row, [prompt]))
+        return Text(as_text(completion, "completion"), f"{before}\n\n{prompt}" if before else prompt)
+    if not isinstance(prompt, list):
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(completion, list):
+        is_message = isinstance(completion, dict) and ("role" in completion or "from" in completion)
+        completion = [completion if is_message else {"role": "assistant", "content": completion}]
+    trained = [False] * len(prompt) + [True] * len(completion)
+    return _conversation(row, reader.read(prompt + completion, trained), reader)
+
+
+def _conversation(row: JsonObject, messages: list[Message], reader: MessageReader) -> Conversation:
+    """Return the messages with the row's context, system prompt, tools and options."""
+    earlier = row.get("context")
+    if isinstance(earlier, list) and all(isinstance(turn, dict) and "role" in turn for turn in earlier):
+        messages = reader.read(row.pop("context"), [False] * len(earlier)) + messages
+    asking = next((number for number, message in enumerate(messages) if message.role == "user"), None)
+    if asking is not None and (context := _pop_context(row, (message.content for message in messages))):
+        question = messages[asking]
+        messages[asking] = dataclasses.replace(question, content=_paragraphs(context, question.content))
+    if messages and messages[0].role != "system":
+        if system := _pop_system(row, reader):
+            messages = [Message("system", system), *messages]
+    elif messages and row.get("system") == messages[0].content:
+        del row["system"]
+    if not isinstance(options := decoded(row.pop("chat_template_kwargs", None), "chat_template_kwargs") or {}, dict):
+        raise UserError("chat_template_kwargs must be an object")
+    tools = read_tools(row.pop("tools", None), "tools")
+    tools += [tool for tool in read_tools(row.pop("functions", None), "functions") if tool not in tools]
+    return Conversation(messages, tools, options)
+
+
+def _pop_system(row: JsonObject, reader: MessageReader) -> str:
+    system = row.pop("system") if "system" in row else row.pop("system_prompt", "")
+    return reader.read([{"role": "system", "content": system}])[0].content if system else ""
+
+
+def _pop_context(row: JsonObject, texts: Iterable[str]) -> str:
+    """Remove and return the row's context, unless one of its texts quotes that already."""
+    if "context" not in row:
+        return ""
+    context = row.pop("context")
+    passages = [p if isinstance(p, str) else as_json(p) for p in (context if isinstance(context, list) else [context])]
+    known = "\n".join(texts)
+    return "" if all(passage.strip() in known for passage in passages) else _paragraphs(*passages)
+
+
+def _pop_turn_mask(row: JsonObject, turns: Any) -> list[bool] | None:
+    """Remove and return a mask that has one entry for each message."""
+    for name in row.keys() & {*TARGET_MASKS, *FLAGS} - {"masked"}:
+        mask = decoded(row[name], name) if _is_list(row[name]) else None
+        if mask is not None and isinstance(turns, list):
+            if len(mask) != len(turns) or any(as_flag(flag) is None for flag in mask):
+                raise UserError(f"{name} must hold a 0 or 1 for each of the {len(turns)} messages")
+            del row[name]
+            return [bool(as_flag(flag)) for flag in mask]
+    return None
+
+
+def _pop_row_flag(row: JsonObject, notes: Notes) -> bool:
+    """Remove the flags that speak of the whole row, and return whether to train it."""
+    for name in sorted(row.keys() & FLAGS):
+        if name != "loss" and (flag := as_flag(row[name])) is not None:  # a row's `loss` is a measurement
+            del row[name]
+            if flag != FLAGS[name]:
+                notes[remark(f"rows that {name!r} keeps from training")] += 1
+                return False
+    return True
+
+
+def _refuse_labels_and_media(row: JsonObject) -> None:
+    for name in _PREFERENCE_LABELS:
+        if as_flag(row.get(name)) is not None:
+            raise UserError(
+                f"{name} says whether the answer is wanted, which is preference data, and this run is supervised; "
+                f"keep only the rows that you want, and add {name} to ignore_columns"
+            )
+    for name in MEDIA:
+        if not is_empty(row.get(name)):
+            raise UserError(
+                f"the row has {name}, and longctx trains on text only; "
+                f"if the text stands without them, add {name} to ignore_columns"
+            )
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list) or (isinstance(cell, str) and cell.startswith("["))
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()

@@ -1,0 +1,57 @@
+"""A record as a file has it, and the kinds of row that records become."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from longctx.data.notes import Note
+
+Span = tuple[int, int]  # of characters, without the end
+JsonObject = dict[str, Any]
+UNREAD = ...  # stands for a table's cell that nothing would use, and that was therefore not converted
+
+
+class Record(NamedTuple):
+    file: str
+    origin: str  # the file and the line, for errors
+    fields: JsonObject
+    notes: tuple[Note, ...] = ()  # what the reader passed over on its way here
+
+
+class Text(NamedTuple):
+    text: str
+    prompt: str | None = None  # comes before the text, and is no target
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Any  # an object, or JSON text, as the file has them
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str = ""
+    reasoning: str | None = None  # if it is given apart from the content
+    calls: tuple[ToolCall, ...] = ()
+    results: tuple[JsonObject, ...] = ()  # Gemma's `tool_responses`, which lie in the message that made the calls
+    trained: bool = True  # only ever followed for the assistant
+    untrained_spans: tuple[Span, ...] = ()  # of the content
+    reasoning_trained: bool = True
+    extra: JsonObject = field(default_factory=dict)  # other keys, which go to the template as they are
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[JsonObject]  # each as {"type": "function", "function": {...}}
+    template_options: JsonObject
+
+
+class Tokens(NamedTuple):
+    documents: list[tuple[np.ndarray, np.ndarray | None]]  # the ids and labels of each
+
+
+# A preference pair would be one more kind of row: a trunk of messages, and two branches.
+Row = Text | Conversation | Tokens

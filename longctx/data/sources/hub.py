@@ -1,0 +1,153 @@
+"""A dataset on the Hugging Face Hub, held to one commit.
+
+The Hub is asked only which commit a name means, and for rows that are not tokenised yet. Its last answer is kept, so
+that a dataset whose tokens are cached needs no network.
+"""
+
+import datetime
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypedDict
+
+import datasets
+import filelock
+
+from longctx import atomic
+from longctx.config import Source, UserError, blaming
+from longctx.data import cache
+from longctx.data.rows import Record, RowReader
+from longctx.data.sources.files import Stamp
+from longctx.data.sources.tables import ROWS_AT_ONCE, table_records
+from longctx_kernels.runtime import say_once
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SLICE = re.compile(r"([\w.]+)(?:\[(-?[\d_]+%?)?:(-?[\d_]+%?)?\])?(?:\(\w+\))?")
+
+
+class Pin(TypedDict):
+    commit: str
+    date: str  # on which the commit was first seen; chat templates that print today's date get it
+
+
+Pins = Mapping[str, Pin]  # by `Hub.name`
+
+
+class Hub:
+    """`key` is the recipe's key that names the dataset, and `pins` are those of the run that is being resumed."""
+
+    def __init__(self, source: Source, streaming: bool, key: str, pins: Pins | None = None) -> None:
+        self.source, self._streaming, self._label = source, streaming, f"{key} {source.path!r}"
+        self.name = source.path + "".join(
+            f"{mark}{part}" for mark, part in ((":", source.subset), ("@", source.revision)) if part
+        )
+        self._builder: datasets.DatasetBuilder | None = None
+        self.pin = (pins or {}).get(self.name) or self._resolve()
+        if source.split is None and key != "dataset":
+            raise UserError(f"{self._label} needs a split, as in {{path: {source.path}, split: test}}")
+        self.split = source.split or "train"
+        self.version = [source.path, self.pin["commit"], self.pin["date"]]
+        self.date = datetime.datetime.fromisoformat(self.pin["date"])
+        self.size: int | None = None
+        self.position = 0
+        self.stamps: list[Stamp] = []
+
+    def records(self) -> Iterator[Record]:
+        rows = self._rows(self.split)
+        self.size = None if self._streaming else len(rows)
+        with blaming(f"cannot read {self._label}"):
+            batches = rows.with_format("arrow").iter(ROWS_AT_ONCE)  # which decodes no images
+            for record in table_records(batches, self.source.path, RowReader(self.source)):
+                self.position += 1
+                yield record
+
+    def is_as_stamped(self, stamps: Sequence[Stamp]) -> bool:
+        return True  # a commit never changes
+
+    def overlaps(self, other: "Hub") -> bool:
+        """Return whether the two share rows, as `train` and `train[:100]` do."""
+        if (self.source.path, self.source.subset) != (other.source.path, other.source.subset):
+            return False
+        size_of = functools.cache(lambda split: len(self._rows(split)))
+        for one in map(_SLICE.fullmatch, self.split.replace(" ", "").split("+")):
+            for two in map(_SLICE.fullmatch, other.split.replace(" ", "").split("+")):
+                if one and two and "all" in (one[1], two[1]):
+                    return True
+                if not one or not two or one[1] != two[1]:
+                    continue
+                if not any(one.groups()[1:]) or not any(two.groups()[1:]):
+                    return True
+                first, second = (_rows_of(part, size_of(one[1])) for part in (one, two))
+                if max(first.start, second.start) < min(first.stop, second.stop):
+                    return True
+        return False
+
+    def _resolve(self) -> Pin:
+        """Return the commit that the name means now or, if the Hub does not answer, the one that it last meant."""
+        file = cache.root() / "hub" / f"{hashlib.sha256(self.name.encode()).hexdigest()[:32]}.json"
+        known, revision = _read_pin(file), self.source.revision
+        if known and known["commit"] == revision:
+            return known
+        try:
+            builder = self._load_builder(revision)
+        except UserError as error:
+            if not known or not isinstance(error.__cause__, OSError) or isinstance(error.__cause__, FileNotFoundError):
+                raise
+            builder = None
+        if builder is None or (known and _is_from_the_librarys_cache(builder)):
+            assert known
+            say_once(f"the Hub cannot be reached, so {self._label} is taken at {known['commit'][:12]}, as last time")
+            return known
+        if revision and builder.hash != revision and _is_from_the_librarys_cache(builder):
+            raise UserError(f"the Hub cannot be reached to look up revision {revision} of {self._label}")
+        self._builder = builder
+        if known and known["commit"] == builder.hash:
+            return known
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(file.with_suffix(".lock")):  # all ranks must get one date
+            if not (known := _read_pin(file)) or known["commit"] != builder.hash:
+                known = Pin(commit=str(builder.hash), date=datetime.datetime.now().isoformat(timespec="seconds"))
+                atomic.write(file, json.dumps(known).encode())
+        return known
+
+    def _load_builder(self, revision: str | None) -> datasets.DatasetBuilder:
+        options = {"revision": revision} if revision else {}
+        with blaming(f"{self._label} does not exist here, and the Hub does not give it to us"):
+            return datasets.load_dataset_builder(self.source.path, self.source.subset, **options)
+
+    def _rows(self, split: str) -> datasets.Dataset | datasets.IterableDataset:
+        commit = self.pin["commit"]
+        if self._builder is None:
+            self._builder = self._load_builder(commit if _COMMIT.fullmatch(commit) else self.source.revision)
+        if self._builder.hash != commit:  # offline, the library takes whatever it has
+            raise UserError(f"{self._label} is not cached at {commit[:12]}, and the Hub does not give it to us")
+        with blaming(f"cannot load {self._label}"):
+            if self._streaming:
+                return self._builder.as_streaming_dataset(split)
+            self._builder.download_and_prepare()
+            return self._builder.as_dataset(split)
+
+
+def _is_from_the_librarys_cache(builder: datasets.DatasetBuilder) -> bool:
+    """Return whether `datasets` has fallen back on its newest copy, which may be of any revision."""
+    return type(builder).__name__ == "Cache"
+
+
+def _read_pin(file: Path) -> Pin | None:
+    try:
+        stored = json.loads(file.read_bytes())
+        datetime.datetime.fromisoformat(stored["date"])
+        return Pin(commit=stored["commit"], date=stored["date"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _rows_of(part: re.Match[str], size: int) -> range:
+    start, end = (
+        None if not edge else round(int(edge[:-1]) * size / 100) if edge.endswith("%") else int(edge)
+        for edge in part.groups()[1:]
+    )
+    return range(size)[start:end]
