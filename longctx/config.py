@@ -22,6 +22,7 @@ ConversationPart = Literal[
     "text_beside_calls",
     "tool_calls",
     "parallel_calls",
+    "arguments",
     "tool_results",
     "tools",
 ]

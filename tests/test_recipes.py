@@ -102,3 +102,27 @@ def test_help_lists_every_key_without_importing_torch():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert all(f"--{key} " in result.stdout for key in KEYS)
     assert " torch" not in result.stderr
+
+
+@pytest.mark.parametrize("tokens", ["[TOOL]", "1", "no", "a,b", ["<a>", "[B]"]])
+def test_new_tokens_arrive_as_they_were_typed(tokens):
+    assert load_recipe(None, {"model_name_or_path": "m", "add_tokens": tokens}).add_tokens == tokens
+
+
+def test_names_to_ignore_or_allow_need_no_brackets():
+    keys = {"dataset": "{path: a, ignore_columns: label}", "ignore_columns": "a,b", "allow_left_out": "reasoning"}
+    recipe = load_recipe(None, {"model_name_or_path": "m", **keys})
+    assert (recipe.dataset.ignore_columns, recipe.ignore_columns) == (["label"], ["a", "b"])
+    assert recipe.allow_left_out == ["reasoning"]
+
+
+@pytest.mark.parametrize("value", ["[" * 2000 + "]" * 2000, "9" * 400, "9" * 5000], ids=["deep", "large", "huge"])
+def test_an_absurd_value_gets_one_line(tmp_path, value):
+    (tmp_path / "a.yaml").write_text(f"model_name_or_path: m\nmax_steps: {value}\n")
+    with pytest.raises(UserError, match=r"nested too deeply|max_steps"):
+        load_recipe(str(tmp_path / "a.yaml"), {})
+
+
+def test_an_adapter_brings_its_own_rank(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert load_recipe(None, {"model_name_or_path": str(tmp_path), "load_in_4bit": True}).lora_r is None

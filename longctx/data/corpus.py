@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from longctx.config import UserError
 from longctx.data import cache
 from longctx.data.documents import Document, Encoder, Status
-from longctx.data.notes import PARTS, Note, Notes, Topic
+from longctx.data.notes import PARTS, Note, Notes, Topic, remark
 from longctx.data.sources import Files, Hub
 
 
@@ -139,6 +139,9 @@ def _tokenise(
             f"{first_too_long} do not fit in max_length {encoder.max_length}. That goes for {too_long:,} of {seen:,} "
             f"documents, the longest with {longest} tokens; raise max_length, or set overlong to drop or truncate"
         )
+    if isinstance(found, Files) and found.empty:
+        note = remark("files without a row")
+        notes[note], first_origins[note] = len(found.empty), found.empty[0]
     writer.about = {
         "has_chat": has_chat,
         "notes": [[note.topic.value, note.name, count, first_origins[note]] for note, count in notes.items()],

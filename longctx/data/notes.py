@@ -35,6 +35,7 @@ PARTS = {
     "text_beside_calls": "text beside tool calls",
     "tool_calls": "tool calls",
     "parallel_calls": "a message's tool calls after its first",
+    "arguments": "the arguments of tool calls",
     "tool_results": "tools' results",
     "tools": "the definitions of tools",
 }

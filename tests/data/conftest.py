@@ -1,6 +1,8 @@
+import datasets
 import pytest
 
 from longctx.config import Source
+from tests.data.fake_hub import FakeHub
 from tests.data.loading import read
 
 
@@ -16,3 +18,10 @@ def load(tmp_path):
         return read(Source(path=str(folder), **source or {}), *args, **keys)
 
     return load
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets, "load_dataset_builder", (hub := FakeHub(tmp_path)).load_dataset_builder)
+    return hub

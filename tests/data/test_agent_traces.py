@@ -1,7 +1,9 @@
 """Tool calls, reasoning, and what a template leaves out."""
 
 import json
+import re
 
+import numpy as np
 import pytest
 
 from longctx.config import UserError
@@ -232,3 +234,56 @@ def test_a_longer_conversation_takes_no_more_renderings(name, monkeypatch):
         return len(sizes)
 
     assert messages_rendered(40) == messages_rendered(4)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+@pytest.mark.parametrize("after", [[user(2)], [user(2), answer(2, weight=0)]])
+def test_messages_after_the_last_target_do_not_cost_it_its_reasoning(name, after):
+    messages = [user(1), answer(1, reasoning_content="R")]
+    assert trained(name, messages + after) == trained(name, messages)
+    assert "R\n</think>" in trained(name, messages)[0]
+
+
+def test_arguments_that_a_template_never_prints_stop_the_run(load):
+    with pytest.raises(UserError, match="leaves out the arguments of tool calls"):
+        load({"a.jsonl": lines({"messages": [user(1), calling(1)]})}, 999, tokenizer=own_template(arguments=""))
+
+
+def test_an_open_last_turn_ends_as_the_earlier_ones_if_generation_stops_there():
+    tokenizer = tokenizer_for("glm4moe")
+    chat = ChatFormat(tokenizer, [tokenizer.convert_tokens_to_ids("<|user|>")])
+    assert render(chat, {"messages": [user(1), answer(1)]})[0].endswith("OWN_answer1<|user|>")
+    assert render(chat, {"messages": [user(1), calling(1)]})[0].endswith("</tool_call><|observation|>")
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "gemma4", "gemma4_v10", "gptoss", "glm4moe", "deepseekv3_v5"]
+)
+def test_random_traces_of_awkward_text(name):
+    """Whatever the messages spell, the model's own words train unless they are marked, and no others do."""
+    rng, chat = np.random.default_rng(0), ChatFormat(tokenizer := tokenizer_for(name))
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    noise = [" ", "\n", "assistant", "model\n", '"', "\\", "é", "{{ x }}", *(t for t in special if "channel" not in t)]
+
+    def worded(message, word):
+        return message | {
+            "content": "".join([*rng.choice(noise, 2), f" {word}_{len(messages)} ", *rng.choice(noise, 2)])
+        }
+
+    for _ in range(25):
+        messages = []
+        for _ in range(rng.integers(1, 4)):
+            messages.append(worded(user(0), "GIVEN"))
+            for number in range(rng.integers(3)):
+                call = calling(number, **{"reasoning_content": "OWN_reasoning"} if rng.random() < 0.5 else {})
+                messages.append(worded(call, "OWN") if rng.random() < 0.5 else call)
+                messages.append(
+                    worded(result(number), "GIVEN") if rng.random() < 0.8 else result(number) | {"content": ""}
+                )
+            messages.append(worded(answer(0), "OWN") if rng.random() < 0.7 else worded(answer(0, weight=0), "GIVEN"))
+        text, spans, _ = render(chat, {"messages": messages, "tools": TOOLS})
+        learned = "".join(text[start:end] for start, end in spans)
+        assert re.findall(r"(?:OWN|GIVEN)_\w+", learned) == re.findall(r"OWN_\w+", text)
+        assert not re.search(
+            r"response:|to=assistant|<tool_response>", re.sub("|".join(map(re.escape, special)), "", learned)
+        )

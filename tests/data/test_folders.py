@@ -120,3 +120,15 @@ def test_a_run_resumes_from_a_folder_that_holds_its_own_output(taken, dataset, o
     assert len(train(Path(output_dir), **keys, max_runtime=1e-3)) == 1
     assert [step["step"] for step in train(Path(output_dir), **keys)] == [1, 2]
     assert taken([], dataset) == ["a.jsonl"]
+
+
+def test_held_out_files_may_have_any_names(taken):
+    assert taken(["a.jsonl", "held/b.jsonl", "held/test.jsonl"], eval_dataset="held") == ["a.jsonl"]
+
+
+def test_one_object_a_file_beside_a_script_is_rows(taken):
+    assert taken({"1.json": ROW, "2.json": ROW, "prepare.py": "a"}) == ["1.json", "2.json"]
+
+
+def test_an_empty_file_among_others_is_counted(load):
+    assert "files without a row: 1, first in" in summary(load({"a.jsonl": ROW, "b.jsonl": ""}), 16)

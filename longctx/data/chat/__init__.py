@@ -4,11 +4,13 @@ Templates are programs. Few mark the assistant's turns and many rewrite earlier 
 
     template   runs one, and finds by probing in what form it wants messages
     grammar    finds by probing how it opens and closes the assistant's turns
+    adapting   moves reasoning and results to where it looks for them
     marks      renders a conversation a second time with marks in it, which show where each part went
     targets    works out from marks and grammar which text the model writes
-    reasoning  puts back the last turn's reasoning where a template drops it
+    account    counts the parts that are missing
+    reasoning  knows the tags around reasoning, and how the model writes it
     spelling   keeps a message that spells a turn token from becoming one
-    format     joins these
+    format     joins these, and puts back the last turn's reasoning where the template drops it
 """
 
 from longctx.data.chat.format import ChatFormat

@@ -4,13 +4,14 @@ import re
 from collections.abc import Collection, Iterable
 
 from longctx.config import UserError
-from longctx.data.chat.reasoning import ThinkTags
+from longctx.data.chat.reasoning import WELL_KNOWN, ThinkTags
 from longctx.data.chat.template import ANSWER, ARGUMENT, CALL, QUESTION, RESULT, Setting, Template
 from longctx.data.rows.types import Message
 
 # What looks like a token counts as one when text is cut, since a template may be used with another model's tokenizer.
 _LIKE_A_TOKEN = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"
 _LONGEST_TOKEN = 64
+_CALL_TAGS = ("<tool_call>", "</tool_call>")  # which a system prompt may teach where the template knows no tools
 
 
 class Grammar:
@@ -35,6 +36,8 @@ class Grammar:
 
         self.leaves_last_turn_open = not at_the_end.strip()
         self.end_of_turn, self.end_of_last_turn = self._find_ends(after_answer, at_the_end, always_prompts)
+        if self.leaves_last_turn_open and self.end_of_turn in declared_stops:  # as GLM, which stops at <|user|>
+            self.end_of_last_turn = self.end_of_turn
         self.end_of_call = self._find_end_of_call()
         self.handover = None if self._separates_calls(self.end_of_call) else self.end_of_call
         self.stops = [stop for stop in (self.end_of_last_turn, self.end_of_turn, self.handover) if stop]
@@ -55,6 +58,11 @@ class Grammar:
     def prefill(self, setting: Setting) -> str:
         """Return what the generation prompt holds after the assistant's header, such as `<think>`."""
         return self._after_question(setting, prompt=True).partition(self.header)[2] if self.header else ""
+
+    def missing_stop(self, after_call: bool) -> str:
+        """Return what to end a conversation with whose last turn the template has left open."""
+        own = self.end_of_last_turn if self.leaves_last_turn_open else None
+        return (self.handover if after_call else None) or own or self._template.tokenizer.eos_token or ""
 
     def ends_generation(self, stop: str) -> bool:
         """Return whether generation may stop at this. GPT-OSS ends earlier turns as it ends its reasoning."""
@@ -112,10 +120,11 @@ class Grammar:
         stop = self.stop_pattern.search(chain, max(chain.find(ARGUMENT), 0))
         call, after_call = (chain[: stop.start()], chain[stop.start() :]) if stop else ("", "")
         frames = set(self._real.findall("\n".join([system or gaps[0], *gaps[1:], after_call])))
-        thinking = {token for token in self.tokens if self.think and self.think.includes(token)}
-        named = {getattr(template.tokenizer, f"{name}_token") for name in ("bos", "eos", "pad")} - {None}
+        pairs = [*WELL_KNOWN, *filter(None, [self.think])]
+        thinking = {token for token in self.tokens if any(tags.includes(token) for tags in pairs)}
+        named = {getattr(template.tokenizer, f"{name}_token") for name in ("bos", "eos", "pad", "unk")} - {None}
         turn_tokens = (frames - thinking) | named | {*self.stops, *declared_stops}
-        return turn_tokens, (set(self._real.findall(call)) | thinking) - turn_tokens
+        return turn_tokens, {*self._real.findall(call), *thinking, *_CALL_TAGS} - turn_tokens
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:

@@ -89,11 +89,13 @@ class _Marker:
         self.parts: list[Part] = []
 
     def setting(self, setting: Setting) -> Setting:
-        function = setting.tools[0].get("function") if setting.tools else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            return setting
-        first = setting.tools[0] | {"function": function | {"name": self._point(-1, "tools") + function["name"]}}
-        return setting._replace(tools=[first, *setting.tools[1:]])
+        """Mark the name of the first tool that is a function."""
+        tools = list(setting.tools)
+        for number, tool in enumerate(tools):
+            if isinstance(function := tool.get("function"), dict) and isinstance(function.get("name"), str):
+                tools[number] = tool | {"function": function | {"name": self._point(-1, "tools") + function["name"]}}
+                break
+        return setting._replace(tools=tools)
 
     def message(self, number: int, message: Message) -> Message:
         results = tuple(self._result(number, result) for result in message.results)

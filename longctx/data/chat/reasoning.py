@@ -17,7 +17,7 @@ class ThinkTags(NamedTuple):
     @staticmethod
     def of(template: Template) -> "ThinkTags | None":
         """Return the tags that a template knows: a well-known pair, or the tag at which it cuts messages."""
-        for tags in _WELL_KNOWN:
+        for tags in WELL_KNOWN:
             if tags.opening in template.source or tags.closing in template.source:
                 return tags
         closing = next((tag for tag in _SPLIT_AT.findall(template.source) if "/" in tag or "end" in tag), None)
@@ -28,7 +28,7 @@ class ThinkTags(NamedTuple):
         return f"{re.escape(self.opening)}|{re.escape(self.closing)}"
 
     def includes(self, token: str) -> bool:
-        return len(token) > 1 and (self.opening.startswith(token) or token == self.closing)
+        return token in (self.opening, self.opening.removesuffix("thought"), self.closing)
 
     def split(self, content: str) -> tuple[Span, int] | None:
         """Return where the reasoning in a message's content lies, and where the answer starts."""
@@ -45,6 +45,13 @@ class ThinkTags(NamedTuple):
         (start, end), answer = found
         return message.content[start:end], len(message.content) - len(message.content[answer:].lstrip())
 
+    def empty_reasoning_at(self, text: str, place: int) -> Span:
+        """Return the span of the tags that a template has written, with nothing between, on either side of a place."""
+        opening, closing = re.escape(self.opening), re.escape(self.closing)
+        before = re.compile(rf"({opening}\s*)?({closing}\s*)?\Z").search(text, max(place - 64, 0), place)
+        after = re.compile(rf"\s*({opening}\s*)?{closing}\s*").match(text, place)
+        return before.start() if before else place, after.end() if after else place
+
     def as_generated(self, message: Message, prefill: str) -> tuple[str, str]:
         """Return the start of a turn up to its answer: what the generation prompt holds, and what the model writes."""
         prefill = prefill if prefill.strip() == self.opening else ""
@@ -59,7 +66,7 @@ class ThinkTags(NamedTuple):
         return prefill, thought.lstrip("\n") if prefill.endswith("\n") else thought
 
 
-_WELL_KNOWN = (
+WELL_KNOWN = (
     ThinkTags("<think>", "</think>"),
     ThinkTags("<|channel>thought", "<channel|>", ("\n", "\n", "")),
     ThinkTags("[THINK]", "[/THINK]", ("", "", "")),

@@ -57,9 +57,7 @@ class TurnFinder:
             if stop := self._grammar.stop_pattern.search(text, run.last, limit):
                 end = stop.end()
             elif after is None and run.part.message == len(layout.messages) - 1:  # something must teach it to stop
-                text = text.rstrip() + (
-                    (is_call and self._grammar.handover) or self._template.tokenizer.eos_token or ""
-                )
+                text = text.rstrip() + self._grammar.missing_stop(after_call=is_call)
                 end = len(text)
             else:
                 end = self._end_of_call(text, run, limit) if is_call else run.last

@@ -91,6 +91,7 @@ class Template:
         # A template that wants text fails on an object, or prints Python's spelling of it.
         working = (form for form, text in shown.items() if ARGUMENT in text and f"{{'x': '{ARGUMENT}'}}" not in text)
         self._no_content, self._arguments_as_text = next(working, ("", False))
+        self.shows_arguments = any(ARGUMENT in text for text in shown.values())
         self._takes_any_text = as_json(CALL.calls[0].arguments) in shown[self._no_content, True]
 
     def _spelled(self, message: Message) -> JsonObject:

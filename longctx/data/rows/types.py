@@ -1,6 +1,6 @@
 """A record as a file has it, and the kinds of row that records become."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,11 @@ class Message:
     untrained_spans: tuple[Span, ...] = ()  # of the content
     reasoning_trained: bool = True
     extra: JsonObject = field(default_factory=dict)  # other keys, which go to the template as they are
+
+    def from_place(self, start: int) -> "Message":
+        """Return the message with its content from `start` on."""
+        spans = tuple((max(first - start, 0), end - start) for first, end in self.untrained_spans if end > start)
+        return replace(self, content=self.content[start:], untrained_spans=spans)
 
 
 class Conversation(NamedTuple):

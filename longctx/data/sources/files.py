@@ -40,16 +40,22 @@ class Files:
         self.date = datetime.datetime.fromtimestamp(max(stat.st_mtime for stat in stats))
         self.position = 0  # how much of `size` has been read
         self.stamps: list[Stamp] = []  # of the files that `records` has opened
+        self.empty: list[str] = []  # those of them that had no row
 
     def records(self) -> Iterator[Record]:
-        reader, done, self.stamps = RowReader(self.source), 0, []
+        reader, done, self.stamps, self.empty = RowReader(self.source), 0, [], []
         for file, form in self.formats.items():
-            self.stamps.append(_stamp(file))
-            with file.open("rb") as raw:
-                for record in read_records(file, raw, form, reader):
-                    self.position = done + raw.tell()
-                    yield record
-            done += file.stat().st_size
+            record = None
+            try:
+                self.stamps.append(_stamp(file))
+                with file.open("rb") as raw:
+                    for record in read_records(file, raw, form, reader):
+                        self.position = done + raw.tell()
+                        yield record
+                done += file.stat().st_size
+            except OSError as error:
+                raise UserError(f"cannot read {file}: {error}") from None
+            self.empty += [str(file)] * (record is None)
 
     def is_as_stamped(self, stamps: Sequence[Stamp]) -> bool:
         """Return whether the files hold what they did. An edit may keep a file's size and time, but not its ctime."""

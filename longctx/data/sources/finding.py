@@ -101,7 +101,8 @@ def find_files(
     skipped.update({file: "held out by eval_dataset" for file in files if _identity(file) in held_out})
     files = [file for file in files if _identity(file) not in held_out]
     has_rows = source.format not in (None, "text")
-    if source.split is None and (file := splits.held_out_among(files, has_rows, source.format == "text")):
+    needs_training = key != "dataset" or source.format == "text"
+    if source.split is None and (file := splits.held_out_among(files, has_rows, needs_training)):
         raise UserError(
             f"{name} holds several splits, such as {file.relative_to(root)}; choose one, as in "
             f"{{path: {source.path}, split: train}}, or give the held-out files as eval_dataset, or list the others"

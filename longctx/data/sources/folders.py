@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import datasets
 
@@ -42,6 +43,9 @@ _BINARY = {
     ".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".ico", ".tif", ".tiff", ".mp3", ".wav", ".flac", ".mp4",
     ".ttf", ".otf", ".woff", ".woff2", ".pyc", ".so", ".o", ".a", ".dll", ".exe", ".class", ".jar", ".safetensors",
 }  # fmt: skip
+_SCRIPTS = {".py", ".sh", ".bash", ".sbatch", ".ipynb", ".js", ".r", ".yaml", ".yml", ".toml", ".md"}
+_PROJECT_FILE = re.compile(r"(package(-lock)?|composer|[jt]sconfig(\.\w+)?)\.json")
+_LOCALE = re.compile(r"[a-z]{2}([-_][A-Za-z]{2,4})?")
 _RECIPE_KEY = re.compile(rb"^(model_name_or_path|dataset):", re.MULTILINE)
 _MANY_DOCUMENTS = 10  # times the files of rows
 
@@ -79,40 +83,36 @@ def files_among(matches: Iterable[Path], root: Path, skipped: Skipped) -> list[P
 def data_among(files: list[Path], source: Source, skipped: Skipped) -> list[Path]:
     """Return a folder's files of rows, with any prose beside them, or else its documents."""
     reasons = {file: reason for file in files if (reason := _why_not_a_document(file))}
-    if len(reasons) == len(files) and all(reason == "a log" for reason in reasons.values()):
-        reasons = {}
-    rest = [file for file in files if file not in reasons]
+    if all(file in reasons or _is_about_the_data(file) for file in files):  # then logs are what it is there for
+        reasons = {file: reason for file, reason in reasons.items() if file.suffix != ".log"}
     if source.format != "text":
-        reasons |= _sort_out_rows(rest, source)
+        reasons |= _not_belonging([file for file in files if file not in reasons], source)
     skipped.update(reasons)
     return [file for file in files if file not in reasons]
 
 
-def _sort_out_rows(files: list[Path], source: Source) -> Skipped:
-    """Decide whether files are rows or documents, and return those that do not belong."""
+def _not_belonging(files: list[Path], source: Source) -> Skipped:
+    """Decide whether a folder is one of rows or of documents, and return the files that are of the other sort."""
     about = {file: "about the data" for file in files if _is_about_the_data(file)}
-    named = [file for file in files if file not in about and row_format(file)]
-    others = [file for file in files if file not in about and not row_format(file)]
+    tables = [file for file in files if file not in about and row_format(file)]
+    documents = [file for file in files if file not in about and not row_format(file)]
     if source.format:  # then only a name that says something else keeps a file out
-        return about | {file: "not a file of rows" for file in others if _is_code(file)}
-    if not named:
+        return about | {file: "not a file of rows" for file in documents if suffix_of(file) in _SCRIPTS}
+    if not tables:
         return {}
-    code = [file for file in others if suffix_of(file) not in PROSE]
-    reader = RowReader(source)
-    holds = {
-        file: _what_it_holds(file, reader, beside_code=bool(code))
-        for file in named
-        if others or row_format(file) == "json"
+    code = [file for file in documents if suffix_of(file) not in PROSE]
+    reader, is_a_stray = RowReader(source), len(code) > len(tables)
+    in_doubt = (file for file in tables if documents or row_format(file) == "json")
+    contents = {
+        file: _contents(file, reader, is_a_stray or bool(code and _LOCALE.fullmatch(file.stem))) for file in in_doubt
     }
-    settings = {file: "JSON that holds no rows" for file in named if holds.get(file) == "settings"}
-    tables = [file for file in named if file not in settings]
-    if not tables and not others:
+    settings = {file: "JSON that holds no rows" for file in tables if contents.get(file) == "settings"}
+    tables = [file for file in tables if file not in settings]
+    if not tables and not documents:
         return about  # reading them will say which columns they lack
-    known = [file for file in tables if holds.get(file, "rows") == "rows"]
-    size_of = lambda some: sum(file.stat().st_size for file in some)  # noqa: E731
-    if not tables or (not known and len(others) >= _MANY_DOCUMENTS * len(tables) and size_of(others) > size_of(tables)):
+    if not tables or (_outweigh(documents, tables) and all(contents[file] != "rows" for file in tables)):
         return settings | dict.fromkeys(tables, "a table among documents")
-    if len(code) >= _MANY_DOCUMENTS * len(tables) and size_of(code) > size_of(tables):
+    if _outweigh(code, tables):
         raise UserError(
             f"{source.path} holds rows, as in {tables[0].name}, and far more code; name the files of rows, "
             "or give the dataset `format: text` to read each file as a document"
@@ -120,8 +120,18 @@ def _sort_out_rows(files: list[Path], source: Source) -> Skipped:
     return about | settings | dict.fromkeys(code, "not a file of rows")
 
 
-def _what_it_holds(file: Path, reader: RowReader, beside_code: bool) -> str:
-    """Return "rows" of a known kind, "settings" for one JSON object that is no row, or else "unknown"."""
+def _outweigh(files: list[Path], tables: list[Path]) -> bool:
+    sizes = [sum(file.stat().st_size for file in some) for some in (files, tables)]
+    return len(files) >= _MANY_DOCUMENTS * len(tables) and sizes[0] > sizes[1]
+
+
+def _contents(file: Path, reader: RowReader, is_a_programs: bool) -> Literal["rows", "settings", "unknown"]:
+    """Return whether a file holds rows of a known kind, or one JSON object that is no row.
+
+    `is_a_programs` says that it lies among source code, where an object may only happen to have a key such as `text`.
+    """
+    if _PROJECT_FILE.fullmatch(file.name):
+        return "settings"
     with contextlib.suppress(UserError, OSError), file.open("rb") as raw:
         is_object = row_format(file) == "json" and raw.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
         raw.seek(0)
@@ -129,16 +139,10 @@ def _what_it_holds(file: Path, reader: RowReader, beside_code: bool) -> str:
         kind = reader.kind_of(first[0]) if first else None
         if not is_object or len(first) > 1:
             return "rows" if kind else "unknown"
-        if kind and not (beside_code and _is_a_translation(first[0], kind)):
-            return "rows"
-        wraps_rows = (isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in first[0].values())
-        return "unknown" if any(wraps_rows) else "settings"
+        if any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in first[0].values()):
+            return "rows" if kind else "unknown"  # a conversation, or rows in a wrapper
+        return "rows" if kind and not is_a_programs else "settings"
     return "unknown"
-
-
-def _is_a_translation(fields: dict[str, object], kind: str) -> bool:
-    """Return whether an object only happens to have a kind's key, as a program's `en.json` may."""
-    return kind == "text" or (kind == "messages" and not isinstance(fields.get(kind), list))
 
 
 def _why_not_data(path: Path) -> str | None:
@@ -190,7 +194,3 @@ def _why_not_a_document(file: Path) -> str | None:
 def _is_about_the_data(file: Path) -> bool:
     saved_to_disk = _BESIDE_SAVED_DATA.fullmatch(file.name) and file.with_name("dataset_info.json").exists()
     return bool(saved_to_disk or _ABOUT_THE_DATA.fullmatch(file.name))
-
-
-def _is_code(file: Path) -> bool:
-    return suffix_of(file) in (".py", ".sh", ".bash", ".sbatch", ".ipynb", ".js", ".r", ".yaml", ".yml", ".toml", ".md")

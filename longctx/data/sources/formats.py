@@ -191,9 +191,8 @@ def _header_line(top: list[str], filled: list[int], file: Path, reader: RowReade
 
 
 def _dialect(header: str, file: Path) -> dict[str, Any]:
-    delimiter = "\t" if ".tsv" in file.name.lower() and "\t" in header else max(",;\t|", key=header.count)
-    if ".tsv" in file.name.lower() and delimiter not in header:
-        delimiter = "\t"
+    is_tsv = ".tsv" in file.name.lower()
+    delimiter = "\t" if is_tsv and "\t" in header else max("\t,;|" if is_tsv else ",;\t|", key=header.count)
     spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # else a cell's first space is its own
     return {"delimiter": delimiter, "skipinitialspace": spaced}
 
@@ -216,6 +215,8 @@ def _json_record(value: Any, file: Path, line: int) -> Record:
 
 
 def _not_json(file: Path, line: int, error: ValueError | RecursionError) -> UserError:
+    if isinstance(error, json.JSONDecodeError) and error.doc.startswith(("```", "//", "#"), error.pos):
+        return UserError(f"{file}, line {line}: not valid JSON, which has no comments or Markdown fences")
     if isinstance(error, json.JSONDecodeError):
         return UserError(f"{file}, line {line}: not valid JSON at column {error.colno}: {error.msg}")
     fault = "is nested too deeply" if isinstance(error, RecursionError) else "holds a number with too many digits"

@@ -15,6 +15,7 @@ from typing import TypedDict
 
 import datasets
 import filelock
+from datasets.exceptions import DatasetNotFoundError
 
 from longctx import atomic
 from longctx.config import Source, UserError, blaming
@@ -30,6 +31,7 @@ _SLICE = re.compile(r"([\w.]+)(?:\[(-?[\d_]+%?)?:(-?[\d_]+%?)?\])?(?:\(\w+\))?")
 
 class Pin(TypedDict):
     commit: str
+    subset: str  # which the recipe need not name
     date: str  # on which the commit was first seen; chat templates that print today's date get it
 
 
@@ -69,7 +71,7 @@ class Hub:
 
     def overlaps(self, other: "Hub") -> bool:
         """Return whether the two share rows, as `train` and `train[:100]` do."""
-        if (self.source.path, self.source.subset) != (other.source.path, other.source.subset):
+        if (self.source.path, self.pin["subset"]) != (other.source.path, other.pin["subset"]):
             return False
         size_of = functools.cache(lambda split: len(self._rows(split)))
         for one in map(_SLICE.fullmatch, self.split.replace(" ", "").split("+")):
@@ -78,7 +80,7 @@ class Hub:
                     return True
                 if not one or not two or one[1] != two[1]:
                     continue
-                if not any(one.groups()[1:]) or not any(two.groups()[1:]):
+                if self._streaming or not any(one.groups()[1:]) or not any(two.groups()[1:]):  # a stream has no slices
                     return True
                 first, second = (_rows_of(part, size_of(one[1])) for part in (one, two))
                 if max(first.start, second.start) < min(first.stop, second.stop):
@@ -94,7 +96,7 @@ class Hub:
         try:
             builder = self._load_builder(revision)
         except UserError as error:
-            if not known or not isinstance(error.__cause__, OSError) or isinstance(error.__cause__, FileNotFoundError):
+            if not known or isinstance(error.__cause__, DatasetNotFoundError):  # that is the Hub's own answer
                 raise
             builder = None
         if builder is None or (known and _is_from_the_librarys_cache(builder)):
@@ -109,7 +111,8 @@ class Hub:
         file.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(file.with_suffix(".lock")):  # all ranks must get one date
             if not (known := _read_pin(file)) or known["commit"] != builder.hash:
-                known = Pin(commit=str(builder.hash), date=datetime.datetime.now().isoformat(timespec="seconds"))
+                now = datetime.datetime.now().isoformat(timespec="seconds")
+                known = Pin(commit=str(builder.hash), subset=builder.config.name, date=now)
                 atomic.write(file, json.dumps(known).encode())
         return known
 
@@ -140,7 +143,7 @@ def _read_pin(file: Path) -> Pin | None:
     try:
         stored = json.loads(file.read_bytes())
         datetime.datetime.fromisoformat(stored["date"])
-        return Pin(commit=stored["commit"], date=stored["date"])
+        return Pin(commit=stored["commit"], subset=stored["subset"], date=stored["date"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
