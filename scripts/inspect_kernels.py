@@ -39,7 +39,7 @@ class AbsentGpu:
 
 
 def compile_instead_of_launching(arch: int) -> dict[str, Any]:
-    """From now on a launch only compiles. The returned dict collects each distinct kernel."""
+    """Make every later launch only compile. The returned dict collects each distinct kernel."""
     kernels: dict[str, Any] = {}
     run = triton.JITFunction.run
 
@@ -52,16 +52,36 @@ def compile_instead_of_launching(arch: int) -> dict[str, Any]:
     return kernels
 
 
+def overwritten_operands(body: list[tuple[str, str]]) -> int:
+    """Count the registers that a loop's products read from before the loop, but that the loop also writes.
+
+    That is right for weights that a step leaves to the next. For K or V held in registers, it is a fault of ptxas.
+    """
+    written: set[int] = set()
+    carried: set[int] = set()
+    for op, rest in body:
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", rest.split("gdesc")[0])]
+        if op == "HGMMA" and len(registers) == 2:  # the accumulator, and the first of the left operand's four
+            carried |= set(range(registers[1], registers[1] + 4)) - written
+        elif op not in ("HGMMA", "STS", "STL", "STG") and re.match(r"\S*\s+R\d", rest):
+            written |= set(range(registers[0], registers[0] + (4 if ".128" in rest else 2 if ".64" in rest else 1)))
+    return len(carried & written)
+
+
 def describe(kernel: Any) -> dict[str, Any]:
+    """Return what the kernel's SASS shows about its resources and its loops."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
     code = [(int(at, 16), op, rest) for at, op, rest in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", sass)]
-    loops = []
+    loops, overwritten = [], 0
     for end, op, rest in code:
         if op == "BRA" and (target := re.search(r"0x(\w+)", rest)):
-            body = collections.Counter(name for at, name, _ in code if int(target[1], 16) <= at <= end)
+            instructions = [(name, operands) for at, name, operands in code if int(target[1], 16) <= at <= end]
+            body = collections.Counter(name for name, _ in instructions)
+            if body["BRA"] < 16 and not body["EXIT"] and not body["USETMAXREG"]:  # an innermost loop
+                overwritten += overwritten_operands(instructions)
             if body["MUFU"] >= 16 and body["FSEL"] < 8 and body["BRA"] < 16:  # exponentials, and no mask
                 loops.append({"all": body.total(), **dict(body.most_common(12))})
     spills = sum(op in ("STL", "LDL") for _, op, _ in code)
@@ -71,24 +91,28 @@ def describe(kernel: Any) -> dict[str, Any]:
         "shared_bytes": kernel.metadata.shared,
         "first_barrier_byte": min(barriers, default=None),
         "spills": spills,
+        "serialized": sum(op == "HGMMA" for _, op, _ in code) == sass.count("WARPGROUP.DEPBAR") > 0,
+        "overwritten_operands": overwritten,
         "unmasked_loops": loops,
     }
 
 
 def attend(args: argparse.Namespace, tokens: int) -> None:
-    q, k = (torch.zeros(tokens, heads, args.dim, dtype=getattr(torch, args.dtype)) for heads in (8, 2))
+    shapes = (8, args.dim), (2, args.dim), (2, args.value_dim or args.dim)
+    q, k, v = (torch.zeros(tokens, *shape, dtype=getattr(torch, args.dtype)) for shape in shapes)
     bounds = torch.zeros(tokens, dtype=torch.int32)
     problem = Problem(
-        q, k, k, bounds, bounds, scale=1.0, softcap=args.softcap, deterministic=args.deterministic, fp8=args.fp8
+        q, k, v, bounds, bounds, scale=1.0, softcap=args.softcap, deterministic=args.deterministic, fp8=args.fp8
     )
     if args.dropout_and_alibi:
         problem = replace(problem, dropout=0.1, seed=bounds, slopes=torch.zeros(8, tokens), diagonal=bounds)
     backend = load_backend(args.backend)
-    backend.backward(problem, *backend.forward(problem), q, None)
+    out, lse = backend.forward(problem)
+    backend.backward(problem, out, lse, out, None)
 
 
 def decode(args: argparse.Namespace, tokens: int) -> None:
-    """One query on a plain cache, then a chunk on pages with every option."""
+    """Decode one query on a plain cache, then a chunk on pages with every option."""
     q, k = (torch.zeros(2, *shape, args.dim, dtype=getattr(torch, args.dtype)) for shape in ((9, 8), (16, 2)))
     index, angles = torch.zeros(2, tokens, dtype=torch.int32), torch.zeros(tokens, 8, dtype=q.dtype)
     rows = k.repeat(1, tokens, 1, 1)
@@ -104,6 +128,7 @@ def main() -> None:
     parser.add_argument("--arch", type=int, default=90, help="compute capability, as in sm_90")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--dim", type=int, default=128)
+    parser.add_argument("--value-dim", type=int, help="of V, if it differs")
     parser.add_argument("--softcap", type=float)
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("--fp8", action="store_true")

@@ -23,15 +23,16 @@ def compiled(*flags):
 @pytest.mark.parametrize(
     ("flags", "backward"),
     [
-        ("--dim 128", ["_key_gradients", "_finish"]),
-        ("--dim 128 --fp8", ["_key_gradients", "_finish"]),
+        ("--dim 128", ["_key_gradients", "_postprocess"]),
+        ("--dim 128 --fp8", ["_key_gradients", "_postprocess"]),
         pytest.param(
             "--dim 64 --dtype float16 --softcap 30 --deterministic",
             ["_key_gradients", "_query_gradient"],
             marks=pytest.mark.slow,
         ),
-        ("--dim 64 --fp8 --softcap 30", ["_key_gradients", "_finish"]),  # nearly fills shared memory
-        pytest.param("--dim 256", ["_key_gradients_256", "_query_gradient"], marks=pytest.mark.slow),
+        ("--dim 64 --fp8 --softcap 30", ["_key_gradients", "_postprocess"]),  # nearly fills shared memory
+        ("--dim 256", ["_key_gradients_256", "_query_gradient"]),
+        pytest.param("--dim 64 --value-dim 256", ["_key_gradients_256", "_query_gradient"], marks=pytest.mark.slow),
         ("--dim 512", ["_write_weights", "_multiply_weights"]),
         pytest.param("--dim 320 --softcap 30", ["_write_weights", "_multiply_weights"], marks=pytest.mark.slow),
     ],
@@ -41,10 +42,12 @@ def test_hopper_compiles_once_for_all_lengths(flags, backward):
     assert sum(kernel["kernel"] == "_quantize" for kernel in kernels) == (3 if "fp8" in flags else 0)
     kernels = [kernel for kernel in kernels if kernel["kernel"] != "_quantize"]
     forward = "_wide_forward" if "_write_weights" in backward else "_forward"
-    assert [kernel["kernel"] for kernel in kernels] == [forward, "_prepare", *backward]
+    assert [kernel["kernel"] for kernel in kernels] == [forward, "_preprocess", *backward]
     assert all(kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
+    assert not any(kernel["serialized"] for kernel in kernels)
+    assert not any(kernel["overwritten_operands"] for kernel in kernels if kernel["kernel"] == "_key_gradients_256")
     for kernel in kernels:  # barriers come after all tiles, and share no byte with one
-        if kernel["kernel"] not in ("_prepare", "_finish"):
+        if kernel["kernel"] not in ("_preprocess", "_postprocess"):
             assert kernel["shared_bytes"] - kernel["first_barrier_byte"] < 1024
 
 

@@ -7,7 +7,8 @@ __all__ = ["is_default_on", "load", "why_not"]
 
 
 def load() -> Kernels:
-    from longctx_kernels.attention.hopper.backward import BackwardInParts, backward
-    from longctx_kernels.attention.hopper.forward import forward
+    """Import the kernels, which needs Triton and Gluon, and return them."""
+    from longctx_kernels.attention.hopper.backward.plan import BackwardInParts, backward
+    from longctx_kernels.attention.hopper.forward.kernel import forward
 
     return Kernels(forward, backward, BackwardInParts)

@@ -1,7 +1,7 @@
-"""How the forward's work is handed out. A job is 64 queries for each warpgroup, with the keys they see.
+"""The tile scheduler: which queries a program takes next, and which key blocks they see.
 
-They take the same queries of as many heads where those share a KV head, which wastes less at a document's edges, and
-otherwise consecutive queries of one head.
+A job is 64 queries for each warpgroup. The warpgroups take the same queries of as many heads where those share a KV
+head, which wastes less at a document's edges, and otherwise consecutive queries of one head.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.hopper.channel import Channel, open_channel
+from longctx_kernels.attention.hopper.pipeline import Pipeline, create_pipeline
 from longctx_kernels.attention.hopper.tiles import WARPGROUP_ROWS
 from longctx_kernels.runtime import cdiv, multiprocessors
 
@@ -21,16 +21,17 @@ _FIELDS = gl.constexpr(8)
 
 
 class Job(NamedTuple):
-    """Step i takes the keys from `last_key - i * KEYS`. Steps `whole_from:whole_to` need no mask.
+    """A tile of queries and its key blocks.
 
-    A job of no steps says that the loader found no more.
+    Step i takes the keys from `last_key - i * KEYS`, and steps `unmasked_start:unmasked_stop` need no mask. A job of no
+    steps says that the loader found no more.
     """
 
     first_row: gl.tensor
     first_head: gl.tensor
     last_key: gl.tensor
-    whole_from: gl.tensor
-    whole_to: gl.tensor
+    unmasked_start: gl.tensor
+    unmasked_stop: gl.tensor
     steps: gl.tensor
 
 
@@ -44,12 +45,15 @@ def persistent_programs(problem: Problem) -> int:
 
 
 def block_keys(width: int) -> int:
-    """As many as leave a block's scores room in registers, beside a result of that width."""
+    """Return the keys in a block: as many as leave their scores room in registers, beside a result of this width."""
     return 64 if width == 256 else 128
 
 
 def kv_heads_together(programs_per_kv_head: int, kv_heads: int, device: torch.device) -> int:
-    """One KV head at a time keeps the most in L2. But the last ones must have enough short work to even out the end."""
+    """Return how many KV heads' programs to interleave.
+
+    One KV head at a time keeps the most in L2. But the last heads must bring enough short jobs to even out the end.
+    """
     enough = 1.9 * multiprocessors(device) / programs_per_kv_head
     return next((count for count in range(1, kv_heads) if kv_heads % count == 0 and count >= enough), kv_heads)
 
@@ -66,7 +70,7 @@ def rows_in_job(group: int, warpgroups: int) -> int:
 
 @gluon.jit
 def own_queries(job: Job, GROUP: gl.constexpr, WARPGROUPS: gl.constexpr, WARPGROUP: gl.constexpr) -> tuple:
-    """A warpgroup's first row and head."""
+    """Return a warpgroup's first row and its head."""
     HEADS: gl.constexpr = heads_in_job(GROUP, WARPGROUPS)
     return job.first_row + WARPGROUP // HEADS * WARPGROUP_ROWS, job.first_head + WARPGROUP % HEADS
 
@@ -76,7 +80,11 @@ def find_job(
     number: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, tokens: gl.tensor, together: gl.tensor,
     GROUP: gl.constexpr, WARPGROUPS: gl.constexpr, k_desc: tma.tensor_descriptor,
 ) -> Job:  # fmt: skip
-    """Jobs go through the heads `together` KV heads at a time. Under a causal mask the longest then come first."""
+    """Return the job with this number.
+
+    Jobs go through the heads `together` KV heads at a time, and through the queries from last to first, so that under a
+    causal mask the longest come first.
+    """
     ROWS: gl.constexpr = rows_in_job(GROUP, WARPGROUPS)
     HEADS: gl.constexpr = heads_in_job(GROUP, WARPGROUPS)
     KEYS: gl.constexpr = k_desc.block_type.shape[1]
@@ -89,31 +97,32 @@ def find_job(
     if k_desc.dtype.is_int8():  # but they must not straddle the scales' blocks
         origin &= -KEYS
     steps = gl.maximum(gl.cdiv(gl.load(hi_ptr + last_row) - origin, KEYS), 1)
-    # Every row sees a key before the whole blocks, and the first step is always masked.
-    whole_from = gl.maximum(steps - gl.maximum(gl.load(hi_ptr + first_row) - origin - 1, 0) // KEYS, 1)
-    whole_to = gl.maximum(steps - gl.cdiv(gl.load(lo_ptr + last_row) - origin, KEYS), whole_from)
+    # Every row sees a key before the unmasked blocks, and the first step is always masked.
+    unmasked_start = gl.maximum(steps - gl.maximum(gl.load(hi_ptr + first_row) - origin - 1, 0) // KEYS, 1)
+    unmasked_stop = gl.maximum(steps - gl.cdiv(gl.load(lo_ptr + last_row) - origin, KEYS), unmasked_start)
     first_head = (section * across + number % across) * HEADS
-    return Job(first_row, first_head, origin + (steps - 1) * KEYS, whole_from, whole_to, steps)
+    return Job(first_row, first_head, origin + (steps - 1) * KEYS, unmasked_start, unmasked_stop, steps)
 
 
 @gluon.jit
-def open_job_channel(WARPGROUPS: gl.constexpr) -> Channel:
-    return open_channel(gl.int32, [2, _FIELDS], VECTOR_LAYOUT, 1, WARPGROUPS)
+def create_job_pipeline(WARPGROUPS: gl.constexpr) -> Pipeline:
+    return create_pipeline(gl.int32, [2, _FIELDS], VECTOR_LAYOUT, 1, WARPGROUPS)
 
 
 @gluon.jit
-def send_job(channel: Channel, i: gl.tensor, job: Job) -> None:
+def send_job(pipeline: Pipeline, i: gl.tensor, job: Job) -> None:
+    """Write a job's fields to slot i, which the caller has acquired, and commit it."""
     field = gl.arange(0, _FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
     record = gl.zeros_like(field)
     for n in gl.static_range(len(job)):
         record = gl.where(field == n, job[n], record)
-    channel.tile(i).store(record)
-    channel.publish(i)
+    pipeline.tile(i).store(record)
+    pipeline.commit(i)
 
 
 @gluon.jit
-def receive_job(channel: Channel, i: gl.tensor) -> Job:
-    record = receive_record(channel, i)
+def receive_job(pipeline: Pipeline, i: gl.tensor) -> Job:
+    record = receive_record(pipeline, i)
     return Job(
         record_field(record, 0), record_field(record, 1), record_field(record, 2), record_field(record, 3),
         record_field(record, 4), record_field(record, 5),
@@ -121,10 +130,10 @@ def receive_job(channel: Channel, i: gl.tensor) -> Job:
 
 
 @gluon.jit
-def receive_record(channel: Channel, i: gl.tensor) -> gl.tensor:
+def receive_record(pipeline: Pipeline, i: gl.tensor) -> gl.tensor:
     """Wait for the job that `send_job` sent as item i, and return its fields as a vector."""
-    channel.wait(i)
-    return channel.tile(i).load(gl.SliceLayout(0, gl.BlockedLayout([1, _FIELDS], [32, 1], [4, 1], [1, 0])))
+    pipeline.wait(i)
+    return pipeline.tile(i).load(gl.SliceLayout(0, gl.BlockedLayout([1, _FIELDS], [32, 1], [4, 1], [1, 0])))
 
 
 @gluon.jit

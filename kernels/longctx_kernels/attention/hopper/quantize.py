@@ -1,4 +1,4 @@
-"""One pass over a tensor that rounds it as `attention/quantize.py` says, and how the kernels then find its scales."""
+"""The kernel that quantizes a tensor as `attention/quantize.py` defines, and how the other kernels find its scales."""
 
 import torch
 import triton
@@ -24,9 +24,10 @@ def quantize_inputs(problem: Problem, *, v_in_slabs: bool) -> tuple[Quantized, Q
 
 
 def quantize(x: Tensor, lo: Tensor, hi: Tensor, dtype: torch.dtype, in_slabs: bool = False) -> Quantized:
-    """`x` is addressable. The tensor cores take 8-bit factors only with the summed index last, so V goes in slabs.
+    """Return `x`, which TMA can address, in 8 bits with its scales.
 
-    Those are [slabs, blocks * dims, heads, BLOCK]: up to SLAB_DIMS of the dims, transposed block by block.
+    The tensor cores take 8-bit operands only with the summed index last, so the forward's V is stored in slabs. Those
+    are [slabs, blocks * dims, heads, BLOCK]: up to SLAB_DIMS of the dims, transposed block by block.
     """
     tokens, heads, dim = x.shape
     blocks, width = cdiv(tokens, BLOCK.value), padded_width(dim)
@@ -62,12 +63,12 @@ def _quantize(
         x = _rotated(x, dims)
 
     # Compared as integers, a NaN is the largest, so it reaches the scale. INT8 alone would lose it.
-    tops = gl.max(gl.abs(x).to(gl.int32, bitcast=True), 1)
-    tops = _largest_in_piece(tops, order, starts).to(gl.float32, bitcast=True)
-    tops = gl.where(tops < SMALLEST_TOP * GAIN, SMALLEST_TOP * GAIN, tops)
-    gl.store(scales_of_head(scales_ptr, head, tokens) + rows, tops * (1 / (LIMIT * GAIN)))
+    amax = gl.max(gl.abs(x).to(gl.int32, bitcast=True), 1)
+    amax = _largest_in_piece(amax, order, starts).to(gl.float32, bitcast=True)
+    amax = gl.where(amax < SMALLEST_TOP * GAIN, SMALLEST_TOP * GAIN, amax)
+    gl.store(scales_of_head(scales_ptr, head, tokens) + rows, amax * (1 / (LIMIT * GAIN)))
 
-    x *= (LIMIT / tops)[:, None]
+    x *= (LIMIT / amax)[:, None]
     if ROTATED:
         x = (x + 12582912.0).to(gl.int32, bitcast=True)  # 1.5 * 2^23 leaves the nearest integer in the low bits
     if IN_SLABS:
@@ -82,7 +83,10 @@ def _quantize(
 
 @gluon.constexpr_function
 def _layout(width: int, in_slabs: bool, by_columns: bool = False) -> gl.DistributedLinearLayout:
-    """Loads and stores fill whole sectors, with no pass through shared memory. For slabs a thread holds four rows."""
+    """Return a layout whose loads and stores fill whole sectors, with no pass through shared memory.
+
+    For slabs, a thread holds four rows.
+    """
     rows, columns = [[1 << bit, 0] for bit in range(7)], [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
     if in_slabs:
         own = rows[:2] + columns[:3] if by_columns else columns[:3] + rows[:2]
@@ -95,7 +99,7 @@ def _layout(width: int, in_slabs: bool, by_columns: bool = False) -> gl.Distribu
 
 @gluon.jit
 def _rotated(x: gl.tensor, dims: gl.tensor) -> gl.tensor:
-    """The fast Walsh-Hadamard transform: each bit of the dims turns pairs (a, b) into (a + b, a - b)."""
+    """Return the Walsh-Hadamard transform of the rows: each bit of the dims turns pairs (a, b) into (a + b, a - b)."""
     WIDTH: gl.constexpr = x.shape[1]
     x = gl.where(dims * dims * 30011 & 2**15 == 0, x, -x)
     for bit in gl.static_range(8):
@@ -109,6 +113,7 @@ def _rotated(x: gl.tensor, dims: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _largest_in_piece(values: gl.tensor, order: gl.tensor, starts: gl.tensor) -> gl.tensor:
+    """Return for each row the largest value of its document within the block. `starts` marks where one begins."""
     first = 0
     while first < BLOCK:
         end = gl.min(gl.where(starts & (order > first), order, BLOCK), 0)
@@ -119,18 +124,25 @@ def _largest_in_piece(values: gl.tensor, order: gl.tensor, starts: gl.tensor) ->
 
 @triton.jit
 def _in_register_order(place: tl.tensor) -> tl.tensor:
-    """The key at each place. Of every 16 keys a thread has the scores of two pairs, and must supply four in a row."""
+    """Return the key that a slab stores at each place.
+
+    Of every 16 keys, a thread has the scores of two separate pairs, and must supply them as four in a row.
+    """
     return (place & ~14) | ((place & 2) << 2) | ((place & 12) >> 1)
 
 
 @triton.jit
 def scales_of_head(scales_ptr: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Return the address of a head's first scale."""
     return scales_ptr + head * ((tokens + BLOCK - 1) & -BLOCK)
 
 
 @triton.jit
 def scales_seen(head_ptr: tl.tensor, first: tl.tensor, lo: tl.tensor, hi: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
-    """For each row, the one scale of all that it sees in the block of `first`. With no mask it is the same for all."""
+    """Return for each row the scale of the keys that it sees in the block of `first`.
+
+    A row sees one document, so there is one such scale. With no mask it is the same for all rows.
+    """
     if MASKED:
         first = tl.minimum(tl.maximum(lo, first), hi - 1)
     return tl.load(head_ptr + tl.maximum(first, 0))

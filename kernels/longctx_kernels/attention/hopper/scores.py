@@ -8,14 +8,15 @@ from longctx_kernels.attention.tiling import LOG2_E
 
 
 def score_scales(problem: Problem) -> tuple[float | None, float]:
-    """(inner, outer): in base 2 a score is outer * tanh(inner * q.k), or with no softcap outer * q.k."""
+    """Return (inner, outer): in base 2 a score is outer * tanh(inner * q.k), or with no softcap outer * q.k."""
     if problem.softcap is None:
         return None, problem.scale * LOG2_E.value
     return problem.scale / problem.softcap, problem.softcap * LOG2_E.value
 
 
 @gluon.jit
-def squash(products: gl.tensor, inner_scale: gl.tensor) -> gl.tensor:
+def apply_softcap(products: gl.tensor, inner_scale: gl.tensor) -> gl.tensor:
+    """Return tanh(inner_scale * products), or with no softcap the products as they are."""
     if inner_scale is not None:
         products = gl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;", "=f,f", [products * inner_scale], gl.float32, True, 1
@@ -24,22 +25,24 @@ def squash(products: gl.tensor, inner_scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def squash_scaled(products: gl.tensor, scales: gl.tensor, inner_scale: gl.tensor, outer_scale: gl.tensor) -> tuple:
-    """`squash` for products of INT8 whose rows have these `scales`, and the outer scale of each row."""
+def apply_softcap_scaled(
+    products: gl.tensor, scales: gl.tensor, inner_scale: gl.tensor, outer_scale: gl.tensor
+) -> tuple:
+    """Apply the softcap to INT8 products whose rows have these `scales`. Also return each row's outer scale."""
     if inner_scale is None:
-        squashed, outer_scales = products.to(gl.float32), outer_scale * scales
+        capped, outer_scales = products.to(gl.float32), outer_scale * scales
     else:
-        squashed = squash(products.to(gl.float32), (inner_scale * scales)[:, None])
+        capped = apply_softcap(products.to(gl.float32), (inner_scale * scales)[:, None])
         outer_scales = gl.zeros_like(scales) + outer_scale
-    return squashed, outer_scales[:, None]
+    return capped, outer_scales[:, None]
 
 
 @gluon.jit
-def hide(scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, first: gl.tensor, FILL: gl.constexpr) -> gl.tensor:
-    """`scores`, whose columns start at `first`, with FILL outside their rows' spans.
+def apply_mask(scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, first: gl.tensor, FILL: gl.constexpr) -> gl.tensor:
+    """Return `scores`, whose columns start at `first`, with FILL outside their rows' spans.
 
-    A thread holds two of every eight columns. It makes one word a row, with a bit for each of them, and then only
-    tests constant bits: comparing every column with both bounds takes twice the instructions.
+    A thread holds two of every eight columns. It makes one word a row, with a bit for each of them, and then only tests
+    constant bits: comparing every column with both bounds takes twice the instructions.
     """
     gl.static_assert(scores.shape[1] <= 128)
     columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
@@ -55,6 +58,6 @@ def _bits_before(bound: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def computed_by_now(values: gl.tensor) -> gl.tensor:
-    """An opaque copy. With a barrier's wait after it, it stops the compilers from moving the work past that wait."""
+def optimization_barrier(values: gl.tensor) -> gl.tensor:
+    """Return an opaque copy. Together with an mbarrier wait after it, it keeps the compilers from moving work later."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)

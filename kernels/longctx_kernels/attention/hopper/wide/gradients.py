@@ -21,22 +21,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.hopper.channel import Channel
 from longctx_kernels.attention.hopper.compat import tma_load
 from longctx_kernels.attention.hopper.jobs import (
-    open_job_channel,
+    create_job_pipeline,
     persistent_programs,
     receive_record,
     record_field,
     send_job,
 )
+from longctx_kernels.attention.hopper.pipeline import Pipeline
 from longctx_kernels.attention.hopper.tiles import (
     LAUNCH_OPTIONS,
     WARPGROUP_ROWS,
     accumulator,
-    describe,
-    open_tile_channel,
+    create_tile_pipeline,
     store_rows,
+    tile_descriptor,
     tile_layout,
 )
 from longctx_kernels.attention.hopper.wide.panels import (
@@ -58,12 +58,12 @@ def gradients_launcher(
     problem: Problem, d_out: Tensor, scratch: TensorDescriptor, shape: tuple[int, int, int], dq: Tensor, dk_sum: Tensor,
     dv_sum: Tensor,
 ) -> Callable[[Tensor, int, int], None]:  # fmt: skip
-    """Return a function that launches the kernel, given zeroed job counters and a panel's first query and head.
+    """Return a function that launches the kernel, given the job counters and a panel's first query and head.
 
     It writes the panel's rows of `dq`, and adds to the sums, which hold only the panel's KV heads.
     """
     (tokens, heads, dim), (_, kv_heads, value_dim) = problem.q.shape, problem.v.shape
-    factors = (describe(t, BLOCK.value, TILE_COLUMNS.value) for t in (problem.k, problem.q, d_out))
+    factors = (tile_descriptor(t, BLOCK.value, TILE_COLUMNS.value) for t in (problem.k, problem.q, d_out))
     return functools.partial(
         _multiply_weights[(persistent_programs(problem),)], scratch, *factors, dq, dk_sum, dv_sum, problem.lo,
         problem.hi, *queries_of_keys(problem.lo, problem.hi, shape[2] * BLOCK.value), problem.scale, tokens,
@@ -81,10 +81,10 @@ class Tile(NamedTuple):
     steps: gl.tensor
 
 
-class Channels(NamedTuple):
-    factors: Channel  # [64, 256] of K, Q or dO
+class Pipelines(NamedTuple):
+    factors: Pipeline  # [64, 256] of K, Q or dO
     weights: gl.shared_memory_descriptor  # a block of P or dS for each warpgroup, which arrive with it
-    jobs: Channel
+    jobs: Pipeline
 
 
 @gluon.jit(do_not_specialize=["tokens", "all_heads", "queries", "heads", "key_blocks", "first_query", "first_head"])
@@ -96,30 +96,31 @@ def _multiply_weights(
     heads: gl.int32, key_blocks: gl.int32, counters_ptr: gl.tensor, first_query: gl.int32, first_head: gl.int32,
 ) -> None:  # fmt: skip
     panel = Panel(first_query, queries, first_head, heads, key_blocks)
-    channels = Channels(
-        open_tile_channel(k_desc, STAGES, 2),
+    gl.store(counters_ptr, 0)
+    pipelines = Pipelines(
+        create_tile_pipeline(k_desc, STAGES, 2),
         gl.allocate_shared_memory(k_desc.dtype, [2 * STAGES, BLOCK, BLOCK], tile_layout(16, BLOCK)),
-        open_job_channel(2),
+        create_job_pipeline(2),
     )
     fence_async_shared()
     results, sizes = (dq_ptr, dk_ptr, dv_ptr), (tokens, all_heads, gl.cdiv(heads, GROUP))
     sources, spans = (scratch_desc, k_desc, q_desc, do_desc), (lo_ptr, hi_ptr, q_lo_ptr, q_hi_ptr)
     gl.warp_specialize(
         [
-            (_compute, (results, sizes, channels, scale, DIM, VALUE_DIM, 0)),
-            (_compute, (results, sizes, channels, scale, DIM, VALUE_DIM, 1)),
-            (_load, (sources, spans, counters_ptr + 1, channels, panel, tokens, DIM, VALUE_DIM, GROUP)),
+            (_compute, (results, sizes, pipelines, scale, DIM, VALUE_DIM, 0)),
+            (_compute, (results, sizes, pipelines, scale, DIM, VALUE_DIM, 1)),
+            (_load, (sources, spans, counters_ptr + 1, pipelines, panel, tokens, DIM, VALUE_DIM, GROUP)),
         ],
         [4, 1],  # warps, and registers a thread, of all but the first role
         [224, 56],
     )
-    channels.factors.close()
-    channels.jobs.close()
+    pipelines.factors.close()
+    pipelines.jobs.close()
 
 
 @gluon.jit
 def _load(
-    sources: gl.tuple, spans: gl.tuple, counter_ptr: gl.tensor, channels: Channels, panel: Panel, tokens: gl.tensor,
+    sources: gl.tuple, spans: gl.tuple, counter_ptr: gl.tensor, pipelines: Pipelines, panel: Panel, tokens: gl.tensor,
     DIM: gl.constexpr, VALUE_DIM: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     """Take job numbers from the counter. Under a causal mask the longest come first: dQ's, then the earliest keys'.
@@ -142,11 +143,11 @@ def _load(
             head, part = panel.first_head + number // PARTS % panel.heads, number % PARTS
             start, stop = keys_seen(lo_ptr, hi_ptr, first_row, tokens)
             start = start // BLOCK * BLOCK
-            sent = _send(channels.jobs, sent, Tile(DQ, first_row, head, part, gl.cdiv(stop - start, BLOCK)))
+            sent = _send(pipelines.jobs, sent, Tile(DQ, first_row, head, part, gl.cdiv(stop - start, BLOCK)))
             for key in range(start, stop, BLOCK):
                 block = blocks_of_p(panel) + block_of_p(panel, head, first_row, key)
                 at = (head // GROUP, key, part * TILE_COLUMNS)
-                item = _load_step(channels, item, scratch_desc, block, panel.key_blocks, k_desc, at)
+                item = _load_step(pipelines, item, scratch_desc, block, panel.key_blocks, k_desc, at)
         else:
             key_tile, part = (number - query_jobs) // KEY_PARTS, (number - query_jobs) % KEY_PARTS
             first_key, kv_head = (first_key_tile + key_tile // kv_heads) * TILE_ROWS, key_tile % kv_heads
@@ -157,21 +158,21 @@ def _load(
                 kind = gl.where(part < PARTS, DK, DV)
                 part = gl.where(part < PARTS, part, part - PARTS)
                 steps = heads * gl.cdiv(stop - start, BLOCK)
-                sent = _send(channels.jobs, sent, Tile(kind, first_key, kv_head, part, steps))
+                sent = _send(pipelines.jobs, sent, Tile(kind, first_key, kv_head, part, steps))
                 first_head = panel.first_head + kv_head * GROUP
                 for head in range(first_head, first_head + heads):
                     for query in range(start, stop, BLOCK):
                         block, at = block_of_p(panel, head, query, first_key), (head, query, part * TILE_COLUMNS)
                         if kind == DK:
-                            item = _load_step(channels, item, scratch_desc, blocks_of_p(panel) + block, 1, q_desc, at)
+                            item = _load_step(pipelines, item, scratch_desc, blocks_of_p(panel) + block, 1, q_desc, at)
                         else:
-                            item = _load_step(channels, item, scratch_desc, block, 1, do_desc, at)
+                            item = _load_step(pipelines, item, scratch_desc, block, 1, do_desc, at)
         number = gl.num_programs(0) + gl.atomic_add(counter_ptr, 1, sem="relaxed")
-    _send(channels.jobs, sent, Tile(DONE, 0, 0, 0, 0))
+    _send(pipelines.jobs, sent, Tile(DONE, 0, 0, 0, 0))
 
 
 @gluon.jit
-def _send(jobs: Channel, sent: gl.tensor, tile: Tile) -> gl.tensor:
+def _send(jobs: Pipeline, sent: gl.tensor, tile: Tile) -> gl.tensor:
     """Send the next job, and return how many have been sent."""
     jobs.acquire(sent)
     send_job(jobs, sent, tile)
@@ -180,46 +181,46 @@ def _send(jobs: Channel, sent: gl.tensor, tile: Tile) -> gl.tensor:
 
 @gluon.jit
 def _load_step(
-    channels: Channels, item: gl.tensor, scratch_desc: tma.tensor_descriptor, block: gl.tensor, block_stride: gl.tensor,
-    factor_desc: tma.tensor_descriptor, at: gl.tuple,
+    pipelines: Pipelines, item: gl.tensor, scratch_desc: tma.tensor_descriptor, block: gl.tensor,
+    block_stride: gl.tensor, factor_desc: tma.tensor_descriptor, at: gl.tuple,
 ) -> gl.tensor:  # fmt: skip
     """Start loading a scratch block for each warpgroup and the factor that both multiply. Return the next item."""
-    channels.factors.acquire(item)
-    arrival = channels.factors.expect(item, factor_desc.block_type.nbytes + 2 * scratch_desc.block_type.nbytes)
+    pipelines.factors.acquire(item)
+    arrival = pipelines.factors.expect(item, factor_desc.block_type.nbytes + 2 * scratch_desc.block_type.nbytes)
     for warpgroup in gl.static_range(2):
-        weights = channels.weights.index(2 * channels.factors.slot(item) + warpgroup).reshape([1, BLOCK, BLOCK])
+        weights = pipelines.weights.index(2 * pipelines.factors.slot(item) + warpgroup).reshape([1, BLOCK, BLOCK])
         tma_load(scratch_desc, [block + warpgroup * block_stride, 0, 0], arrival, weights)
-    tma_load(factor_desc, at, arrival, channels.factors.tile(item).reshape(factor_desc.block_type.shape))
+    tma_load(factor_desc, at, arrival, pipelines.factors.tile(item).reshape(factor_desc.block_type.shape))
     return item + 1
 
 
 @gluon.jit
 def _compute(
-    results: gl.tuple, sizes: gl.tuple, channels: Channels, scale: gl.tensor, DIM: gl.constexpr,
+    results: gl.tuple, sizes: gl.tuple, pipelines: Pipelines, scale: gl.tensor, DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr, WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     dq_ptr, dk_ptr, dv_ptr = results
     tokens, heads, kv_heads = sizes
     received, item = 0, 0
-    tile = _receive_tile(channels.jobs, received)
+    tile = _receive_tile(pipelines.jobs, received)
     while tile.kind != DONE:
         first_row, first_dim = tile.first_row + WARPGROUP * WARPGROUP_ROWS, tile.part * TILE_COLUMNS
         if tile.kind == DQ:
-            dq = _multiply(channels, item, tile.steps, False, WARPGROUP)
+            dq = _multiply(pipelines, item, tile.steps, False, WARPGROUP)
             store_rows(dq_ptr, dq * scale, first_row, tokens, tile.head, heads, DIM, first_dim)
         else:
-            gradient = _multiply(channels, item, tile.steps, True, WARPGROUP)
+            gradient = _multiply(pipelines, item, tile.steps, True, WARPGROUP)
             if tile.kind == DK:
                 _add_rows(dk_ptr, gradient * scale, first_row, tile.head, kv_heads, DIM, first_dim)
             else:
                 _add_rows(dv_ptr, gradient, first_row, tile.head, kv_heads, VALUE_DIM, first_dim)
         item += tile.steps
         received += 1
-        tile = _receive_tile(channels.jobs, received)
+        tile = _receive_tile(pipelines.jobs, received)
 
 
 @gluon.jit
-def _receive_tile(jobs: Channel, i: gl.tensor) -> Tile:
+def _receive_tile(jobs: Pipeline, i: gl.tensor) -> Tile:
     record = receive_record(jobs, i)
     tile = Tile(
         record_field(record, 0), record_field(record, 1), record_field(record, 2), record_field(record, 3),
@@ -231,19 +232,19 @@ def _receive_tile(jobs: Channel, i: gl.tensor) -> Tile:
 
 @gluon.jit
 def _multiply(
-    channels: Channels, item: gl.tensor, steps: gl.tensor, TRANSPOSED: gl.constexpr, WARPGROUP: gl.constexpr
+    pipelines: Pipelines, item: gl.tensor, steps: gl.tensor, TRANSPOSED: gl.constexpr, WARPGROUP: gl.constexpr
 ) -> gl.tensor:
     """Return the sum of the products of `steps` items, from `item` on."""
     product = warpgroup_mma_init(accumulator(TILE_COLUMNS))
     for i in range(item, item + steps):
-        weights = channels.weights.index(2 * channels.factors.slot(i) + WARPGROUP)
-        factor = channels.factors.tile(i)
-        channels.factors.wait(i)
+        weights = pipelines.weights.index(2 * pipelines.factors.slot(i) + WARPGROUP)
+        factor = pipelines.factors.tile(i)
+        pipelines.factors.wait(i)
         product = warpgroup_mma(weights.permute((1, 0)) if TRANSPOSED else weights, factor, product, is_async=True)
         product = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[product]))
-        channels.factors.release(i - 1, i > item)
+        pipelines.factors.release(i - 1, i > item)
     result = warpgroup_mma_wait(0, deps=[product])
-    channels.factors.release(item + steps - 1, steps > 0)
+    pipelines.factors.release(item + steps - 1, steps > 0)
     return result
 
 

@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from longctx_kernels.attention.hopper.channel import allocate_barriers
 from longctx_kernels.attention.hopper.compat import aggregate, reinterpret, tma_load
+from longctx_kernels.attention.hopper.pipeline import allocate_barriers
 from longctx_kernels.attention.hopper.tiles import opaque_zero, tile_layout
 
 SLOTS = gl.constexpr(8)
@@ -29,13 +29,13 @@ class KVBuffer:
 
     tiles: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
-    free: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
     @gluon.constexpr_function
     def __init__(
-        self, tiles: gl.shared_memory_descriptor, full: gl.shared_memory_descriptor, free: gl.shared_memory_descriptor
+        self, tiles: gl.shared_memory_descriptor, full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor
     ) -> None:
-        self.tiles, self.full, self.free = tiles, full, free
+        self.tiles, self.full, self.empty = tiles, full, empty
 
     @gluon.jit
     def load_keys(
@@ -44,7 +44,7 @@ class KVBuffer:
     ) -> None:  # fmt: skip
         """Start loading a block of K. The buffer has been filled `fills` times before."""
         for slot in range(SLOTS):
-            mbarrier.wait(self.free.index(slot), (fills & 1) ^ 1)
+            mbarrier.wait(self.empty.index(slot), (fills & 1) ^ 1)
             if slot < CHUNKS:
                 arrival, tile = self.arrival(block, slot, 0), self.tiles.index(slot)
                 mbarrier.expect(arrival, k_desc.block_type.nbytes)
@@ -58,7 +58,7 @@ class KVBuffer:
     ) -> None:
         """Start loading a block of V."""
         for slot in range(SLOTS):
-            mbarrier.wait(self.free.index(slot), (fills & 1) ^ 1)
+            mbarrier.wait(self.empty.index(slot), (fills & 1) ^ 1)
             arrival, tile = self.arrival(block, slot, 1), self.as_values(slot)
             mbarrier.expect(arrival, v_desc.block_type.nbytes)
             warpgroup, chunk = (block + slot // (SLOTS // 2)) & 1, slot % (SLOTS // 2)
@@ -77,7 +77,7 @@ class KVBuffer:
 
     @gluon.jit
     def release(self, slot: gl.tensor) -> None:
-        mbarrier.arrive(self.free.index(slot))
+        mbarrier.arrive(self.empty.index(slot))
 
     @gluon.jit
     def arrival(self, block: gl.tensor, slot: gl.tensor, VALUES: gl.constexpr) -> gl.shared_memory_descriptor:
@@ -91,14 +91,14 @@ class KVBuffer:
 
     @gluon.jit
     def close(self) -> None:
-        """Invalidate the barriers, for the same reason as `Channel.close`."""
+        """Invalidate the barriers, for the same reason as `Pipeline.close`."""
         for i in gl.static_range(4 * SLOTS):
             mbarrier.invalidate(self.full.index(i))
         for i in gl.static_range(SLOTS):
-            mbarrier.invalidate(self.free.index(i))
+            mbarrier.invalidate(self.empty.index(i))
 
 
 @gluon.jit
-def open_kv_buffer(DTYPE: gl.constexpr) -> KVBuffer:
+def create_kv_buffer(DTYPE: gl.constexpr) -> KVBuffer:
     tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, KEYS, CHUNK_DIMS], tile_layout(16, CHUNK_DIMS))
     return KVBuffer(tiles, allocate_barriers(4 * SLOTS, 1), allocate_barriers(SLOTS, 1))

@@ -14,6 +14,7 @@ TILE_COLUMNS = gl.constexpr(256)
 STAGES = gl.constexpr(4)
 
 MOST_ROWS = 8192  # gives dQ 128 tiles, about one for each multiprocessor
+MOST_ROW_TILES = gl.constexpr(MOST_ROWS // TILE_ROWS.value)
 SMALL_SCRATCH_BYTES = 2**28
 
 

@@ -1,7 +1,8 @@
-"""The passes before and after the backward kernels, over what they keep for each block of queries.
+"""The passes before and after the backward kernels.
 
-That is each row's LSE and delta and, where the key kernel adds dQ up, a float32 sum in the order of its registers.
-All three are [heads, blocks, ...], padded to whole blocks. The first two are in the order of `place_of`.
+`preprocess` computes each row's LSE and delta. Where the key kernel also adds dQ up, it zeroes a float32 sum, which
+`postprocess` turns into dQ. All three are [heads, blocks, ...], padded to whole blocks of queries. The first two are in
+`thread_order`, and the sum is in the order of the key kernel's registers.
 """
 
 from typing import NamedTuple
@@ -18,18 +19,18 @@ from longctx_kernels.attention.tiling import backward_lse
 from longctx_kernels.runtime import cdiv
 
 
-class QuerySums(NamedTuple):
+class RowStats(NamedTuple):
     lse: Tensor  # in base 2
     minus_delta: Tensor  # d_lse, less each row's sum of out * d_out
     dq: Tensor | None  # [*, 128]
 
 
 def block_queries(width: int) -> int:
-    """As many as leave the key kernel's scores room in registers, beside its gradients."""
+    """Return the queries in a block: as many as leave their scores room in the key kernel's registers."""
     return 128 if width == 64 else 64
 
 
-def prepare(
+def preprocess(
     out: Tensor,
     lse: Tensor,
     d_out: Tensor,
@@ -37,39 +38,46 @@ def prepare(
     d_lse: Tensor | None,
     width: int,
     sums_dq: bool,
-) -> QuerySums:
-    """`d_out` is the one that the weights' gradient is computed from, so that the two cancel."""
+) -> RowStats:
+    """Return the row statistics, with a zeroed sum of dQ if `sums_dq`.
+
+    `d_out` must be the tensor that dP is computed from, quantized or not, so that dP and delta cancel.
+    """
     tokens, heads, dim = out.shape
     queries = block_queries(width)
     blocks = cdiv(tokens, queries)
     rows = heads * blocks * queries
     dq = lse.new_empty(rows * width // 128, 128) if sums_dq else None
-    sums = QuerySums(lse.new_empty(rows), lse.new_empty(rows), dq)
-    _prepare[(blocks * heads,)](
-        out, d_out, *d_out.stride()[:2], d_out_scales, lse, d_lse, *sums, tokens, heads, dim, queries, width,
+    stats = RowStats(lse.new_empty(rows), lse.new_empty(rows), dq)
+    _preprocess[(blocks * heads,)](
+        out, d_out, *d_out.stride()[:2], d_out_scales, lse, d_lse, *stats, tokens, heads, dim, queries, width,
         num_warps=16 if width > 256 else 4, enable_fp_fusion=True,
     )  # fmt: skip
-    return sums
+    return stats
 
 
-def finish(dq_sum: Tensor, q: Tensor, scale: float, width: int) -> Tensor:
+def postprocess(dq_sum: Tensor, q: Tensor, scale: float, width: int) -> Tensor:
+    """Return dQ in the shape and dtype of `q`, from its float32 sum."""
     tokens, heads, dim = q.shape
     dq, queries = q.new_empty(q.shape), block_queries(width)
-    _finish[(cdiv(tokens, queries) * heads,)](
+    _postprocess[(cdiv(tokens, queries) * heads,)](
         dq_sum, dq, scale, tokens, heads, dim, queries, width, enable_fp_fusion=True
     )
     return dq
 
 
 @triton.jit
-def place_of(row: tl.tensor) -> tl.tensor:
-    """Of every 16 queries a thread of the key kernel has two pairs. Side by side, they take one load."""
+def thread_order(row: tl.tensor) -> tl.tensor:
+    """Return where a row's statistic is stored.
+
+    Of every 16 queries, a thread of the key kernel has two pairs. Stored side by side, they take one load.
+    """
     return (row & ~14) | ((row & 6) << 1) | ((row & 8) >> 2)
 
 
 @gluon.jit
 def load_columns(block: gl.shared_memory_descriptor) -> gl.tensor:
-    """A block's LSE or delta, for the columns of an accumulator."""
+    """Load a block's LSE or delta as a row vector that broadcasts over an accumulator."""
     QUERIES: gl.constexpr = block.shape[0]
     values = block.load(_places_layout(QUERIES)).reshape([QUERIES // 16, 4, 2, 2]).permute([0, 2, 1, 3])
     COLUMNS: gl.constexpr = gl.SliceLayout(0, accumulator_layout(QUERIES))
@@ -83,7 +91,7 @@ def _places_layout(queries: int) -> gl.DistributedLinearLayout:
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
-def _prepare(
+def _preprocess(
     out_ptr: tl.tensor, do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64, do_scales_ptr: tl.tensor,
     lse_ptr: tl.tensor, d_lse_ptr: tl.tensor, lse_sum_ptr: tl.tensor, minus_delta_ptr: tl.tensor,
     dq_sum_ptr: tl.tensor, tokens: tl.int32, heads: tl.int32, DIM: tl.constexpr, QUERIES: tl.constexpr,
@@ -100,7 +108,7 @@ def _prepare(
     if d_lse_ptr is not None:
         minus_delta += tl.load(d_lse_ptr + head * tokens + rows, rows < tokens, 0.0)
     padded_rows = head * tl.cdiv(tokens, QUERIES) * QUERIES + rows
-    places = place_of(padded_rows)
+    places = thread_order(padded_rows)
     tl.store(minus_delta_ptr + places, minus_delta)
     lse = tl.load(lse_ptr + head * tokens + rows, rows < tokens, -float("inf"))
     tl.store(lse_sum_ptr + places, backward_lse(lse))
@@ -109,7 +117,7 @@ def _prepare(
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
-def _finish(
+def _postprocess(
     dq_sum_ptr: tl.tensor, dq_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, heads: tl.int32, DIM: tl.constexpr,
     QUERIES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
