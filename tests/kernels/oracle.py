@@ -16,12 +16,18 @@ def target(backend, device, dtype, *marks):
     return pytest.param((backend, device, dtype), id=f"{backend}-{device}-{str(dtype)[6:]}", marks=marks)
 
 
+def wide_target(dim):
+    """The hopper backend has other kernels above head dims 128 and 256. `random_inputs` then defaults to `dim`."""
+    return pytest.param(("hopper", "cuda", torch.bfloat16, dim), id=f"hopper-dim-{dim}", marks=[gpu, needs_hopper])
+
+
 HOPPER = [target("hopper", "cuda", dtype, gpu, needs_hopper) for dtype in (torch.bfloat16, torch.float16)]
 PORTABLE = [
     *(target("torch", "cpu", dtype) for dtype in (torch.float32, torch.bfloat16)),
     target("triton", "cpu", torch.float16, needs_interpreter),
     *(target("triton", "cuda", dtype, gpu) for dtype in (torch.bfloat16, torch.float32)),
 ]
+WIDE_HOPPER = [wide_target(256), wide_target(512)]
 TARGETS = [*PORTABLE, *HOPPER]
 GPU_TARGETS = [target("triton", "cuda", torch.bfloat16, gpu), HOPPER[0]]
 
@@ -43,9 +49,12 @@ def plain_attention(q, k, v, lo, hi, scale=None, softcap=None, sinks=None):
     return out, scores.logsumexp(2).masked_fill(blind[:, :, 0], -torch.inf)
 
 
+def head_dim(target):
+    return target[3] if len(target) > 3 else 128 if target[1] == "cuda" else 32
+
+
 def random_inputs(target, tokens, keys, heads=4, kv_heads=2, dim=None, value_dim=None):
-    _, device, dtype = target
-    dim = dim or (128 if device == "cuda" else 32)
+    device, dtype, dim = target[1], target[2], dim or head_dim(target)
     shapes = (tokens, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim or dim)
     return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
 
@@ -79,7 +88,8 @@ def assert_exact(target, q, k, v, spans, *, sinks=None, through_lse=False, deter
         error, allowed = ((t[finite].double() - exact[finite]).norm().item() for t in (got, baseline))
         # dq and dk come from a difference against the rounded `out`. With a key or two a row, plain PyTorch's
         # cancels almost exactly, and FlashAttention's only to one rounding.
-        one_rounding = torch.finfo(q.dtype).eps * exact[finite].norm().item() + 1e-6 * exact.numel() ** 0.5
+        float32_error = 1e-6 * max(1, v.shape[2] / 256) * exact.numel() ** 0.5  # of a sum over the dims
+        one_rounding = torch.finfo(q.dtype).eps * exact[finite].norm().item() + float32_error
         floor = one_rounding if (spans.hi - spans.lo).max() <= 2 else 0
         floor += 4 * one_rounding if name == "dsinks" else 0  # too few numbers for errors to average out
         assert error <= 2 * allowed + floor, f"{name}: error {error:.3g}, plain PyTorch's {allowed:.3g}"

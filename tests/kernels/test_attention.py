@@ -1,4 +1,5 @@
 import random
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests.kernels.oracle import (
     HOPPER,
     PORTABLE,
     TARGETS,
+    WIDE_HOPPER,
     assert_exact,
     gpu,
     needs_interpreter,
@@ -17,11 +19,16 @@ from tests.kernels.oracle import (
     target,
 )
 
-every_backend = pytest.mark.parametrize("target", TARGETS)
+every_backend = pytest.mark.parametrize("target", [*TARGETS, *WIDE_HOPPER])
 
 
 def cumulative(lengths, device):
     return torch.tensor([0, *lengths], device=device).cumsum(0)
+
+
+def random_spans(draw, tokens, keys, device):
+    a, b = ((torch.rand(tokens) ** draw.choice([0.2, 1, 5]) * (keys + 1)).int().sort().values for _ in range(2))
+    return Spans(torch.minimum(a, b).to(device), torch.maximum(a, b).to(device), keys)
 
 
 @every_backend
@@ -79,8 +86,7 @@ def test_random_spans(target, seed):
     draw = random.Random(seed)
     largest = 1500 if target[0] == "torch" or target[1] == "cuda" else 300
     tokens, keys = draw.randint(1, largest), draw.randint(1, largest)
-    a, b = ((torch.rand(tokens) ** draw.choice([0.2, 1, 5]) * (keys + 1)).int().sort().values for _ in range(2))
-    spans = Spans(torch.minimum(a, b).to(target[1]), torch.maximum(a, b).to(target[1]), keys)
+    spans = random_spans(draw, tokens, keys, target[1])
     assert_exact(target, *random_inputs(target, tokens, keys), spans)
 
 
@@ -179,7 +185,24 @@ def everything_at_once(target, dim, value_dim, group=2, **options):
 @pytest.mark.parametrize("target", HOPPER[:1])
 @pytest.mark.parametrize(
     ("dim", "value_dim"),
-    [(8, 8), (64, 64), (80, 80), (96, 96), (64, 128), (192, 128), (192, 192), (64, 256), (256, 256)],
+    [
+        (8, 8),
+        (64, 64),
+        (80, 80),
+        (96, 96),
+        (64, 128),
+        (192, 128),
+        (192, 192),
+        (64, 256),
+        (256, 64),
+        (256, 256),
+        (264, 264),
+        (320, 320),
+        (384, 384),
+        (512, 512),
+        (512, 40),
+        (40, 512),
+    ],
 )
 def test_hoppers_head_dims(target, dim, value_dim):
     everything_at_once(target, dim, value_dim)
@@ -195,7 +218,7 @@ def test_hoppers_unmasked_steps_start_and_end_at_either_turn(target, dim):
 
 
 @pytest.mark.parametrize("target", HOPPER)
-@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (256, 256)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (256, 256), (512, 448)])
 def test_hoppers_softcap_with_an_odd_group(target, dim, value_dim):
     everything_at_once(target, dim, value_dim, group=3, softcap=5.0)
 
@@ -206,7 +229,64 @@ def test_hoppers_deterministic_kernels(target, dim, value_dim):
     everything_at_once(target, dim, value_dim, deterministic=True)
 
 
-@pytest.mark.parametrize("target", [PORTABLE[0], *GPU_TARGETS, HOPPER[1]])
+@pytest.mark.parametrize("target", HOPPER[1:])
+@pytest.mark.parametrize("dim", [256, 512])
+def test_hoppers_wide_heads_in_float16(target, dim):
+    everything_at_once(target, dim, dim)
+
+
+@pytest.fixture
+def empty_tensors_hold_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*[Dd]eterministic")
+        yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("target", WIDE_HOPPER[1:])
+@pytest.mark.parametrize("rows", [128, 384, 1024, 8192])
+def test_hoppers_wide_backward_reads_only_what_it_wrote(target, rows, monkeypatch, empty_tensors_hold_nan):
+    """Panels take part of a head, part of a group, or several groups. The scratch buffer starts as NaN."""
+    from longctx_kernels.attention.hopper.wide import panels
+
+    monkeypatch.setattr(panels, "MOST_ROWS", rows)
+    draw = random.Random(rows)
+    for _ in range(8):
+        tokens, keys = draw.randint(1, draw.choice([250, 1500])), draw.randint(1, 1500)
+        qkv = random_inputs(target, tokens, keys, 12, 4)
+        assert_exact(target, *qkv, random_spans(draw, tokens, keys, "cuda"), through_lse=True)
+    spans = Spans.causal([128, 1, 700, 255, 300], window=200, device="cuda")
+    assert_exact(target, *random_inputs(target, 1384, 1384, 12, 4), spans)
+
+
+def test_hoppers_panels_cover_whole_groups_in_linear_memory():
+    panels = pytest.importorskip("longctx_kernels.attention.hopper.wide.panels")
+    draw = random.Random(0)
+    for _ in range(500):
+        tokens, keys = (round(2 ** draw.uniform(0, 21)) for _ in range(2))
+        kv_heads, group = draw.randint(1, 8), draw.randint(1, 9)
+        q, k = (
+            torch.empty(*shape, 512, dtype=torch.bfloat16, device="meta")
+            for shape in ((tokens, kv_heads * group), (keys, kv_heads))
+        )
+        queries, heads, key_blocks = panels.panel_shape(q, k)
+        assert queries % 128 == 0
+        assert 128 <= queries * heads <= panels.MOST_ROWS
+        assert kv_heads * group % heads == 0
+        assert group % heads == 0 or heads % group == 0
+        assert keys <= 64 * key_blocks < keys + 256
+        row_bytes = 2 * 64 * key_blocks * 2
+        assert queries * heads * row_bytes <= max(2 * q.nbytes, 2**28, 128 * row_bytes)
+
+
+@pytest.mark.parametrize("target", WIDE_HOPPER[1:])
+def test_hopper_refuses_fp8_above_head_dim_256(target):
+    with pytest.raises(NotImplementedError, match="up to 256, not 512"):
+        attention(*random_inputs(target, 9, 9), Spans.causal([9], device="cuda"), fp8=True)
+
+
+@pytest.mark.parametrize("target", [PORTABLE[0], *GPU_TARGETS, HOPPER[1], WIDE_HOPPER[1]])
 @pytest.mark.parametrize("lead", [12, 40, 46, 90, 300])
 def test_early_keys_that_outscore_all_later_ones(target, lead):
     """Hopper's forward goes on with the maximum of the last keys, and repeats a job in which that overflows."""
@@ -218,7 +298,7 @@ def test_early_keys_that_outscore_all_later_ones(target, lead):
     spans = Spans.causal([tokens], window=tokens * 3 // 4, device=target[1])
     out, lse = attention(q, k, v, spans, return_lse=True, backend=target[0])
     exact_out, exact_lse = plain_attention(q.double(), k.double(), v.double(), spans.lo, spans.hi)
-    torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-6)
+    torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-6 * max(1, q.shape[2] / 128))
     assert ((out - exact_out).norm(dim=2) < max(torch.finfo(q.dtype).eps, 1e-4) * exact_out.norm(dim=2)).all()
 
 

@@ -8,10 +8,26 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from longctx_kernels import Spans, attention
-from tests.kernels.oracle import GPU_TARGETS, assert_exact, gpu, needs_hopper, plain_attention, random_inputs
+from tests.kernels.oracle import (
+    GPU_TARGETS,
+    WIDE_HOPPER,
+    assert_exact,
+    gpu,
+    head_dim,
+    needs_hopper,
+    plain_attention,
+    random_inputs,
+)
 from tests.probes import attention_forwards, no_host_sync
 
-every_gpu_backend = pytest.mark.parametrize("target", GPU_TARGETS)
+every_gpu_backend = pytest.mark.parametrize("target", [*GPU_TARGETS, *WIDE_HOPPER])
+
+
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    """These tests take gigabytes, which other workers need too."""
+    yield
+    torch.cuda.empty_cache()
 
 
 def relative_error(got, want):
@@ -20,9 +36,10 @@ def relative_error(got, want):
 
 @gpu
 @needs_hopper
-def test_hopper_is_the_default():
+@pytest.mark.parametrize("dim", [128, 512])
+def test_hopper_is_the_default(dim):
     with attention_forwards() as forwards:
-        attention(*random_inputs(("hopper", "cuda", torch.bfloat16), 9, 9), Spans.causal([9], device="cuda"))
+        attention(*random_inputs(("hopper", "cuda", torch.bfloat16), 9, 9, dim=dim), Spans.causal([9], device="cuda"))
     assert forwards == ["hopper"]
 
 
@@ -34,6 +51,7 @@ def test_many_tiles(target, window):
 
 
 @every_gpu_backend
+@pytest.mark.xdist_group("most_of_the_memory")
 def test_the_end_of_128k_tokens(target):
     tokens, last = 131072, 200
     q, k, v = (t.requires_grad_() for t in random_inputs(target, tokens, tokens))
@@ -43,7 +61,7 @@ def test_the_end_of_128k_tokens(target):
     before = torch.cuda.memory_allocated()
     out = attention(q, k, v, spans, backend=target[0])[-last:]
     got = [out, *torch.autograd.grad(out, (q, k, v), d_out)]
-    assert torch.cuda.max_memory_allocated() - before < 7 * q.nbytes
+    assert torch.cuda.max_memory_allocated() - before < (7.1 if head_dim(target) > 256 else 7) * q.nbytes
 
     exact = [t.detach().double().requires_grad_() for t in (q, k, v)]
     out = plain_attention(exact[0][-last:], *exact[1:], spans.lo[-last:], spans.hi[-last:])[0]
@@ -57,9 +75,9 @@ def test_offsets_past_2_to_the_31(target):
     """Every tensor, and the float32 sum of dQ, has more than 2^31 elements."""
     if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
-    heads, document = 16, 300
-    documents = 2**31 // (heads * 128 * document) + 2
-    x = torch.randn(documents * document, heads, 128, device="cuda", dtype=target[2])
+    heads, dim, document = 16, head_dim(target), 300
+    documents = 2**31 // (heads * dim * document) + 2
+    x = torch.randn(documents * document, heads, dim, device="cuda", dtype=target[2])
     leaves = [x.detach().requires_grad_() for _ in range(3)]
     out = attention(*leaves, Spans.causal([document] * documents, device="cuda"), scale=0.01, backend=target[0])
     got = [t[-document:].detach().clone() for t in (out, *torch.autograd.grad(out, leaves, x))]
@@ -76,7 +94,7 @@ def test_offsets_past_2_to_the_31(target):
 @every_gpu_backend
 def test_views_of_a_fused_projection_whose_offsets_pass_2_to_the_31(target):
     tokens, last = 100_000, 300
-    fused = torch.empty(tokens, 176, 128, device="cuda", dtype=target[2])
+    fused = torch.empty(tokens, 176 * 128 // head_dim(target), head_dim(target), device="cuda", dtype=target[2])
     q, k, v, d_out = fused[:, :12].normal_().split([4, 2, 2, 4], 1)
     assert (tokens - last) * q.stride(0) > 2**31
     leaves = [t.detach().requires_grad_() for t in (q, k, v)]
@@ -90,6 +108,7 @@ def test_views_of_a_fused_projection_whose_offsets_pass_2_to_the_31(target):
 
 
 @every_gpu_backend
+@pytest.mark.xdist_group("most_of_the_memory")
 def test_more_than_65535_sequences(target):
     sequences, length = 70_000, 3
     leaves = [t.requires_grad_() for t in random_inputs(target, sequences * length, sequences * length)]
@@ -183,8 +202,8 @@ def test_while_another_process_takes_turns_on_the_gpu(target):
             rival.kill()
 
 
-@every_gpu_backend
-@pytest.mark.parametrize(("dim", "by_argument"), [(64, True), (128, True), (128, False), (256, True)])
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(("dim", "by_argument"), [(64, True), (128, True), (128, False), (256, True), (512, True)])
 def test_deterministic_gives_the_same_bits(target, dim, by_argument):
     leaves = [t.requires_grad_() for t in random_inputs(target, 30000, 30000, dim=dim)]
     spans = Spans.causal([23000, 7000], device="cuda")

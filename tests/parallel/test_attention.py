@@ -116,6 +116,11 @@ def on_one_gpu(size):
             assert set(forwards) == {"hopper" if ON_HOPPER else "triton"}
             if ON_HOPPER:
                 assert_spread_attention(groups, spans, 8, 4, (128, 128), torch.bfloat16, fp8=True)
+        if ON_HOPPER:
+            with attention_forwards() as forwards:
+                for dim in (256, 512):
+                    assert_spread_attention(groups, spans, 8, 4, (dim, dim), torch.bfloat16)
+            assert set(forwards) == {"hopper"}
 
 
 @pytest.mark.gpu
