@@ -24,7 +24,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from longctx_kernels import Spans, attention
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [tokens, heads, dim]
-KV_HEADS = 8
 FA2, FA3 = "FlashAttention-2", "FlashAttention-3"  # the one in torch, and one that is left out unless installed
 TRITON, DETERMINISTIC, FP8 = "longctx, triton", "longctx, deterministic", "longctx, fp8"
 LONG_MIX = [40000, 25001, 18000, 12345, 9000, 7000, 5000, 4097, 3000, 2500, 2000, 1500, 900, 500, 229]
@@ -32,9 +31,10 @@ LONG_MIX = [40000, 25001, 18000, 12345, 9000, 7000, 5000, 4097, 3000, 2500, 2000
 
 class Work(NamedTuple):
     lengths: list[int]
-    contenders: list[str]  # the first is the yardstick; longctx always joins
+    contenders: list[str]  # longctx always joins them, and the first is the yardstick
     dim: int = 128
     heads: int = 32
+    kv_heads: int = 8
     window: int | None = None
 
 
@@ -46,6 +46,11 @@ WORKS = {
     "documents-of-1000": Work([1000] * 131 + [72], ["varlen_attn", FA3]),
     "dim-64": Work([32768], ["cuDNN", FA2, TRITON, DETERMINISTIC, FP8], dim=64),
     "dim-256": Work([32768], ["cuDNN", DETERMINISTIC, FP8], dim=256, heads=16),
+    "dim-256-on-4": Work([32768], ["cuDNN"], dim=256, heads=16, kv_heads=4),
+    "dim-256-on-4-128k": Work([131072], ["cuDNN"], dim=256, heads=16, kv_heads=4),
+    "dim-512": Work([32768], [], dim=512, kv_heads=4),
+    "dim-512-128k": Work([131072], [], dim=512, kv_heads=4),
+    "dim-512-documents-of-1000": Work([1000] * 131 + [72], [], dim=512, kv_heads=4),
     "window": Work([131072], ["FlexAttention"], window=4096),
 }
 
@@ -114,7 +119,7 @@ CONTENDERS: dict[str, Callable[[Work], Attention]] = {
 
 
 def timed(function: Attention, qkv: list[Tensor], d_out: Tensor | None, repeats: int) -> tuple[float, float]:
-    """Mean milliseconds of the forward and of the backward. A first third as many calls bring the card to load."""
+    """Return the mean milliseconds of the forward and of the backward, after a third as many calls to warm up."""
     marks = []
     for _ in range(repeats // 3 + repeats):
         start, middle, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
@@ -130,10 +135,11 @@ def timed(function: Attention, qkv: list[Tensor], d_out: Tensor | None, repeats:
     return forward, backward
 
 
-def race(title: str, work: Work, rounds: int) -> None:
+def race(title: str, work: Work, rounds: int, tflop: float) -> None:
+    """Print a row for each contender. A round times as many calls as make up `tflop` in their forwards."""
     *qkv, d_out = (
         torch.randn(sum(work.lengths), heads, work.dim, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        for heads in (work.heads, KV_HEADS, KV_HEADS, work.heads)
+        for heads in (work.heads, work.kv_heads, work.kv_heads, work.heads)
     )
     names = [n for n in (*work.contenders, "longctx") if n != FA3 or importlib.util.find_spec("flash_attn_interface")]
     functions, differences, reference = {name: CONTENDERS[name](work) for name in names}, {}, None
@@ -145,7 +151,7 @@ def race(title: str, work: Work, rounds: int) -> None:
 
     spans = Spans.causal(work.lengths, work.window)
     flops = 4 * work.heads * work.dim * int((spans.hi - spans.lo).sum())  # of the forward; the backward is 2.5x
-    repeats = max(1, round(50e12 / flops))
+    repeats = max(1, round(tflop * 1e12 / flops))
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
     alone: dict[str, list[float]] = {name: [] for name in ("longctx", FP8) if FP8 in names}
     for _ in range(rounds):
@@ -162,6 +168,7 @@ def race(title: str, work: Work, rounds: int) -> None:
             "attention": name,
             "ms": round(totals[name], 2),
             "rounds_ms": [round(sum(pair), 2) for pair in pairs],
+            "tflops": round(3.5 * flops / totals[name] / 1e9),
             "forward_tflops": round(flops / forward / 1e9),
             "backward_tflops": round(2.5 * flops / backward / 1e9),
             "vs_yardstick": round(totals[names[0]] / totals[name], 3),
@@ -177,15 +184,16 @@ def main() -> None:
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--without", nargs="+", choices=CONTENDERS, default=[], help="contenders to leave out")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tflop", type=float, default=50, help="of forwards in a round; more evens out the clock")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     print(json.dumps(machine))
     for title in args.works:
-        yardstick, *others = WORKS[title].contenders
-        contenders = [yardstick, *(name for name in others if name not in args.without)]
-        race(title, WORKS[title]._replace(contenders=contenders), args.rounds)
+        everyone = WORKS[title].contenders
+        contenders = everyone[:1] + [name for name in everyone[1:] if name not in args.without]
+        race(title, WORKS[title]._replace(contenders=contenders), args.rounds, args.tflop)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What lets the ring's NCCL transfers run beside attention.
 
 A block of NCCL's kernel needs a whole multiprocessor, and so does one of attention's. A transfer that starts later than
-attention would therefore wait until attention ends. `scripts/bench_parallel.py` shows that each setting here is needed.
+attention would therefore wait until attention ends. `scripts/bench_parallel.py` measures that, with and without these.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ def transfer_options(timeout: datetime.timedelta | None = None) -> dist.ProcessG
         return None
     # The priority gets NCCL the next multiprocessors that a kernel with more blocks waiting sets free.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options.config.max_ctas = TRANSFER_SMS
+    options.config.max_ctas = TRANSFER_SMS  # a transfer that starts early holds its blocks until its peer is ready
     options.config.cga_cluster_size = 1  # a cluster of blocks needs its free multiprocessors side by side
     if timeout is not None:
         options._timeout = timeout  # PyTorch warns if this differs from the group's
