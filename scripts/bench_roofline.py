@@ -29,7 +29,7 @@ METRICS = {
 
 
 def standard(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Without the scale, which would cost it another pass."""
+    """Return attention with the scores in memory. It leaves out the scale, which would cost it another pass."""
     q, k, v = (t.transpose(0, 1) for t in (q, k, v))
     return (q @ k.mT).softmax(2) @ v
 

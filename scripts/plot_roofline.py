@@ -16,7 +16,7 @@ Run = dict[str, np.ndarray]
 
 
 def predicted_bytes(name: str, run: Run) -> np.ndarray:
-    """Standard attention writes and reads the scores and the weights. Each job of ours reads all of K and V."""
+    """Return the bytes in theory: standard attention writes and reads scores and weights; our jobs read K and V."""
     pairs, qkv_and_out = run["heads"] * run["tokens"] ** 2, 4 * run["heads"] * run["tokens"] * run["dim"]
     return 2 * (qkv_and_out + (4 * pairs if name == "standard" else 2 * pairs * run["dim"] / JOB_ROWS))
 

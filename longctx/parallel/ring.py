@@ -19,7 +19,7 @@ from longctx_kernels.attention.parts import BackwardParts, ForwardParts, add_to_
 
 
 class RingCall(NamedTuple):
-    """Runs and replays as an AttentionCall does. `own` holds this rank's tensors and the options."""
+    """Attention around a ring, which runs and replays as an AttentionCall does. `own` has this rank's tensors."""
 
     own: AttentionCall
     spans: list[Spans | None]  # against each rank's keys
@@ -53,7 +53,7 @@ class RingCall(NamedTuple):
 
 
 class PassOn:
-    """Starts sending a tensor to the next rank, and receiving its like from the one before."""
+    """A transfer under way: a tensor goes to the next rank, and one like it arrives from the rank before."""
 
     def __init__(self, tensor: Tensor, ring: Group, tag: int) -> None:
         self._device = tensor.device

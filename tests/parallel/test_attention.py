@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from longctx.parallel import layout, ring
 from longctx.parallel.groups import Groups, ulysses_size
+from longctx.parallel.overlap import TRANSFER_SMS
 from longctx.parallel.sequence import SpreadSequence
 from longctx_kernels import Spans
 from longctx_kernels.attention.contract import Options
@@ -100,6 +101,12 @@ def transfers_and_skips():
     with attention_forwards() as forwards:
         sequence.attend((x, x, x), sequence.local_spans(Spans.causal([10] * 6)))
     assert len(forwards) == 1
+
+    calls = []
+    spans = sequence.local_spans(Spans.causal([60]))
+    sequence.attend((x, x, x), spans, run=lambda call: calls.append(call) or call.run())
+    assert [step.sm_margin for step in calls[0].steps()] == [TRANSFER_SMS, TRANSFER_SMS, 0]
+    assert [step.sm_margin for step in calls[0].steps(caller_sends=True)] == [TRANSFER_SMS] * 3
 
 
 def test_the_ring_computes_during_transfers_and_skips_what_it_cannot_see():

@@ -4,8 +4,8 @@ A program owns 64 keys, and goes through the queries that see them. One warpgrou
 bits through shared memory to the other, which computes dP, dS and dK. Scores are transposed, so that P and dS feed
 their products from registers.
 
-The two take turns to start a product: scores, dP, dV, dK. Left to themselves they would share the tensor cores, finish
-together, and leave them idle during the exponentials.
+The two take turns to start a product, in the order scores, dP, dV, dK, so that one's product runs while the other works
+on its last result.
 """
 
 from typing import NamedTuple
