@@ -11,9 +11,11 @@ import torch
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
+_ALREADY_THERE = contextlib.nullcontext()
+
 
 def why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
-    """The reason that Triton kernels cannot run on such tensors, or None if they can."""
+    """Return the reason that Triton kernels cannot run on such tensors, or None if they can."""
     if not HAS_TRITON:
         return "Triton is not installed"
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
@@ -28,9 +30,9 @@ def why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device, wherever its arguments live."""
+    """Return a context that makes `device` current, since Triton launches there wherever its arguments live."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
+    return torch.cuda.device(device) if elsewhere else _ALREADY_THERE
 
 
 # Triton's own two go through its compiler's wrappers, which shows in a decoding step.
@@ -54,7 +56,7 @@ def is_hopper(device: torch.device) -> bool:
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
-    """1 on a CPU, where kernels are only compiled."""
+    """Return the GPU's count of multiprocessors, or 1 on a CPU, where kernels are only compiled."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
@@ -64,7 +66,7 @@ def say_once(message: str) -> None:
 
 
 def fuses(tensor: torch.Tensor) -> bool:
-    """Whether a layer runs its Triton kernel on `tensor`, rather than its PyTorch twin."""
+    """Return whether a layer runs its Triton kernel on `tensor`, rather than its PyTorch twin."""
     if torch.compiler.is_compiling() or tensor.numel() == 0:  # the compiler fuses the twin by itself
         return False
     reason = why_no_triton(tensor.device, tensor.dtype)
@@ -74,12 +76,19 @@ def fuses(tensor: torch.Tensor) -> bool:
 
 
 def launch_bound(tensor: torch.Tensor) -> bool:
-    """Whether a pass over `tensor` takes less time than Triton needs to launch it, as in a decoding step."""
+    """Return whether a pass over `tensor` takes less time than Triton needs to launch it, as in a decoding step."""
     return not torch.is_grad_enabled() and tensor.numel() <= 2**22
 
 
 def wants_gradient(*tensors: torch.Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def is_traced() -> bool:
+    """Return whether something compiles, transforms or watches PyTorch's ops, and so must see a custom op run."""
+    if torch.compiler.is_compiling():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
 
 
 def require(condition: torch.Tensor, message: str) -> None:

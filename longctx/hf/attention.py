@@ -60,7 +60,7 @@ def attend(
     longctx_pass: ForwardPass | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim] and no weights."""
+    """Take [batch, heads, tokens, dim], and return [batch, tokens, heads, dim] and no weights."""
     _refuse_unknown(others)
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise NotImplementedError(NOT_CAUSAL)
@@ -99,8 +99,7 @@ def attend(
     layout = mask.layouts[use][0]
 
     if isinstance(layout, CachedLayout):
-        out, _ = add_sinks(*layout.attend(query, key, value, options), s_aux)
-        return out.unflatten(0, layout.starts.shape), None
+        return layout.attend(query, key, value, options, s_aux), None
     q, k, v = layout.flatten(query, key, value)
     call = AttentionCall.checked(q, k, v, layout.spans, options)
     out, _ = add_sinks(*run_once(call), s_aux)

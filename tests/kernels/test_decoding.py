@@ -184,14 +184,40 @@ def test_what_lies_outside_the_cache_is_never_touched(place, monkeypatch, length
 
 @pytest.mark.parametrize("place", PLACES[1:], indirect=True)
 def test_merging_scores_far_below_zero_and_parts_that_saw_nothing(place):
-    from longctx_kernels.attention.triton.merge import merge
+    from longctx_kernels.attention.triton.merge import merge_of_splits
 
     outs, lses = place(70, 3, 2, 24).float(), place(70, 2, 3).float() - 60000
     lses[:65, 0], lses[:, :, 1] = -torch.inf, -torch.inf
-    out = place(3, 2, 24)
-    lse = merge(outs, lses, out)
+    out, lse = place(3, 2, 24), place(2, 3).float()
+    merge_of_splits(70, 3, 2, 24, early=False)(outs, lses, None, out, lse)
     assert_near(out, (outs * lses.double().softmax(0).nan_to_num().mT[..., None]).sum(0), place.dtype)
     assert_near(lse, lses.double().logsumexp(0), torch.float32)
+
+
+@pytest.mark.parametrize("place", PLACES[1:], indirect=True)
+def test_a_prepared_step_serves_only_calls_of_its_kind(place, monkeypatch):
+    monkeypatch.setattr(kvcache, "_checks_ignore_contents", lambda q: True)
+    monkeypatch.setattr(kvcache, "_steps", {})
+    kinds = [
+        {},
+        {"softmax_scale": 0.3},
+        {"window_size": (5, 0)},
+        {"rows": [1, 0]},
+        {"page": 16, "num_splits": 2},
+        {"leftpad": [3, 1], "new": 1, "rotary": (8, True)},
+        {"leftpad": [3, 1], "new": 1, "rotary": (8, False)},
+        {"leftpad": [3, 1], "queries": 2},  # which needs a copy of an argument, and so has no step
+    ]
+    for lengths in ([20, 9], [4, 20]):
+        for options in kinds:
+            check(place, lengths, heads=(2, 1), **options)
+        assert len(kvcache._steps) == len(kinds) - 1
+    q, (k, v) = place(1, 1, 2, 32), place(2, 1, 20, 1, 32)
+    for length in (7, 8, *torch.tensor([9, 10]).numpy()):
+        got = flash_attn_with_kvcache(q, k, v, cache_seqlens=length)
+        assert_near(got[0], reference(q[0], k[0, :length], v[0, :length])[0], place.dtype)
+    with pytest.raises(RuntimeError, match="backward through"):
+        flash_attn_with_kvcache(q.requires_grad_(), k, v, cache_seqlens=8).sum().backward()
 
 
 def test_the_cache_is_not_copied(place):

@@ -12,7 +12,7 @@ def merge_into(total: Tensor, total_lse: Tensor, out: Tensor, lse: Tensor) -> Te
         from longctx_kernels.attention.triton.merge import merge
 
         with launching_on(out.device):
-            return merge(out[None], lse[None], total, total_lse)
+            return merge(total, total_lse, out, lse)
     return merge_into_twin(total, total_lse, out, lse)
 
 
@@ -21,3 +21,14 @@ def merge_into_twin(total: Tensor, total_lse: Tensor, out: Tensor, lse: Tensor) 
     share = torch.sigmoid(lse - total_lse.clamp(min=torch.finfo(lse.dtype).min))
     total.lerp_(out.to(total.dtype), share.T[:, :, None])
     return torch.logaddexp(total_lse, lse)
+
+
+def add_to_sum(total: Tensor, part: Tensor) -> None:
+    """Add `part` to `total`, which is contiguous, of any shape, and at least as precise."""
+    if fuses(part):
+        from longctx_kernels.attention.triton.merge import accumulate
+
+        with launching_on(part.device):
+            accumulate(total, part.contiguous())
+    else:
+        total += part.reshape(total.shape)

@@ -1,6 +1,6 @@
 """A checked call on a KV cache. Index tensors are contiguous int32, and every head's dims are dense."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,6 +21,10 @@ class Cache(NamedTuple):
     def capacity(self) -> int:
         return self.k.shape[1] * (1 if self.pages is None else self.pages.shape[1])
 
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Return the tensors, in the order in which the kernels take them."""
+        return self.k, self.v, self.rows if self.pages is None else self.pages, self.lengths
+
 
 class Decoding(NamedTuple):
     """The last query lines up with the last filled slot. Each sees from `before` slots before its own to `after`."""
@@ -36,9 +40,13 @@ class Decoding(NamedTuple):
     slopes: Tensor | None = None  # ALiBi: [batch, heads], in float32
     splits: int = 0  # of the keys; 0 chooses
 
+    def tensors(self) -> tuple[Any, ...]:
+        """Return the tensors, in the order in which the kernel takes them."""
+        return self.q, *self.cache.tensors(), self.starts, self.real, self.slopes
+
 
 class Rotary(NamedTuple):
-    """Turns the first 2 * cos.shape[1] dims of new keys, and of the queries, by the angles of their slots."""
+    """RoPE: rotates the first 2 * cos.shape[1] dims of new keys, and of the queries, by the angles of their slots."""
 
     cos: Tensor  # [slots, pairs], contiguous
     sin: Tensor

@@ -29,7 +29,7 @@ def append(
     q: Tensor, k: Tensor, v: Tensor, rows: Tensor | None, pages: Tensor | None, lengths: Tensor | None, more: int,
     new_k: Tensor, new_v: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool, queries_advance: bool,
 ) -> Tensor:  # fmt: skip
-    """Returns the turned q, or without angles an empty tensor."""
+    """Write to the cache, and return the rotated q, or without angles an empty tensor."""
     rotary = None if cos is None or sin is None else Rotary(cos, sin, interleaved, queries_advance)
     turned = dispatch.append(Cache(k, v, rows, pages, lengths, more), new_k, new_v, q, rotary)
     return q.new_empty(0) if turned is None else turned

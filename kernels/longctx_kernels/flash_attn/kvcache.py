@@ -1,25 +1,29 @@
 """`flash_attn_with_kvcache`."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from longctx_kernels.attention.api import check_heads, checked_scale
-from longctx_kernels.decoding import ops
-from longctx_kernels.decoding.contract import MAX_SLOTS, Cache
+from longctx_kernels.decoding.contract import MAX_SLOTS, Cache, Decoding, Rotary
+from longctx_kernels.decoding.dispatch import signature
 from longctx_kernels.flash_attn.arguments import (
     check_batched,
     indices,
     optional_softcap,
     reach,
     slopes_by_sequence,
-    their_lse,
 )
-from longctx_kernels.runtime import wants_gradient
+from longctx_kernels.flash_attn.steps import Appended, Step, prepare_step, run_through_ops
+from longctx_kernels.runtime import is_traced
 
 MAX_SPLITS = 1024
+MAX_KINDS = 256  # of calls that are remembered; a length that is given as an int makes a new kind for each token
+
+_steps: dict[Hashable, Step] = {}
 
 
 def flash_attn_with_kvcache(
@@ -54,7 +58,7 @@ def flash_attn_with_kvcache(
         v_cache: likewise.
         k: [batch, new, kv_heads, dim], written from slot `cache_seqlens` on.
         v: likewise.
-        rotary_cos: [slots, rotary dims / 2]; k and q are turned by the angles of the new slots. Without `causal` or a
+        rotary_cos: [slots, rotary dims / 2]; k and q are rotated by the angles of the new slots. Without `causal` or a
             window, all queries take the first of those.
         rotary_sin: likewise.
         cache_seqlens: the slots filled so far, left padding included; by default all. It is not advanced.
@@ -62,10 +66,25 @@ def flash_attn_with_kvcache(
         cache_leftpad: [batch]; each sequence's first slot.
         block_table: [batch, pages of a sequence].
         softmax_scale: as in `flash_attn_func`, like `causal`, `window_size`, `softcap` and `alibi_slopes`.
-        rotary_interleaved: whether neighbouring dims are turned together, and not one from each half.
+        rotary_interleaved: whether neighbouring dims are rotated together, and not one from each half.
         num_splits: into how many parts the keys are cut; 0 chooses.
         return_softmax_lse: also return the log-sum-exp, [batch, heads, queries].
     """
+    given = (
+        q, k_cache, v_cache, cache_batch_idx if block_table is None else block_table, cache_seqlens, cache_leftpad,
+        alibi_slopes, k, v, rotary_cos, rotary_sin,
+    )  # fmt: skip
+    # Checks and custom ops take the host longer than a step takes the GPU, so each kind of call pays for them once.
+    kind = None
+    if not is_traced() and _checks_ignore_contents(q):
+        kind = (
+            *map(signature, given), cache_batch_idx is None, block_table is None, torch.is_grad_enabled(),
+            None if softmax_scale is None else float(softmax_scale), bool(causal), *map(int, window_size),
+            float(softcap), rotary_interleaved, num_splits, return_softmax_lse,
+        )  # fmt: skip
+        if (step := _steps.get(kind)) is not None:
+            return step(*given)
+
     cache = _checked_cache(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table)
     new = _count_new(q, cache, k, v, cache_seqlens)
     _check_rotary(q, cache, k, rotary_cos, rotary_sin)
@@ -73,22 +92,31 @@ def flash_attn_with_kvcache(
     _check_contents(cache, new, starts)
     if not 0 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits must be from 0, which chooses, to {MAX_SPLITS}, not {num_splits}")
-    cap, slopes = optional_softcap(softcap), slopes_by_sequence(alibi_slopes, len(q), q)
-    options = *reach(causal, window_size), checked_scale(q, softmax_scale, cap), cap
-
-    q = _dense(q)
+    cap, (before, after) = optional_softcap(softcap), reach(causal, window_size)
+    call = Decoding(
+        _dense(q), cache._replace(more=cache.more + new), before, after, checked_scale(q, softmax_scale, cap), cap,
+        starts=None if starts is None else starts[:, None].expand(q.shape[:2]).contiguous(),
+        slopes=slopes_by_sequence(alibi_slopes, len(q), q), splits=num_splits,
+    )  # fmt: skip
+    appended = None
     if k is not None and v is not None:
-        cos, sin = (None if angles is None else angles.contiguous() for angles in (rotary_cos, rotary_sin))
-        queries_advance = causal or max(window_size) >= 0
-        with torch.no_grad():  # the cache must not join a graph
-            turned = ops.append(q, *cache, _dense(k), _dense(v), cos, sin, rotary_interleaved, queries_advance)
-        wanted = wants_gradient(q, k, v)
-        q = q if cos is None else turned
-        if wanted:  # so that a backward raises, and does not just leave them out
-            q = q.detach().requires_grad_()
-    starts = None if starts is None else starts[:, None].expand(q.shape[:2]).contiguous()
-    out, lse = ops.decode(q, *cache._replace(more=cache.more + new), *options, starts, slopes, num_splits)
-    return (out, their_lse(lse, q.shape[:2])) if return_softmax_lse else out
+        rotary = None
+        if rotary_cos is not None and rotary_sin is not None:
+            queries_advance = bool(causal or max(window_size) >= 0)
+            rotary = Rotary(rotary_cos.contiguous(), rotary_sin.contiguous(), rotary_interleaved, queries_advance)
+        appended = Appended(cache, _dense(k), _dense(v), rotary)
+
+    if kind is None or (step := prepare_step(call, appended, given, return_softmax_lse)) is None:
+        return run_through_ops(call, appended, return_softmax_lse)
+    if len(_steps) >= MAX_KINDS:
+        _steps.clear()
+    _steps[kind] = step
+    return step(*given)
+
+
+def _checks_ignore_contents(q: Tensor) -> bool:
+    """Return whether a call's lengths, rows and pages are checked by the kernels, as on a GPU, and not by the host."""
+    return q.is_cuda and type(q) is Tensor
 
 
 def _checked_cache(
@@ -108,7 +136,7 @@ def _checked_cache(
         raise ValueError(f"a sequence can have {MAX_SLOTS} slots, not {cache.capacity}")
     if isinstance(seqlens, Tensor):
         return cache._replace(lengths=indices("cache_seqlens", seqlens, len(q), q))
-    return cache._replace(more=cache.capacity if seqlens is None else seqlens)
+    return cache._replace(more=cache.capacity if seqlens is None else operator.index(seqlens))
 
 
 def _count_new(q: Tensor, cache: Cache, k: Tensor | None, v: Tensor | None, seqlens: int | Tensor | None) -> int:
@@ -137,7 +165,7 @@ def _check_rotary(q: Tensor, cache: Cache, k: Tensor | None, cos: Tensor | None,
 
 
 def _check_contents(cache: Cache, new: int, starts: Tensor | None) -> None:
-    """As far as that needs no wait for a GPU."""
+    """Check the lengths, rows and pages, as far as that needs no wait for a GPU."""
     too_long = f"cache_seqlens, with {new} new tokens, must be from 0 to the cache's {cache.capacity} slots"
     if cache.lengths is None and not 0 <= cache.more <= cache.capacity - new:
         raise ValueError(too_long)

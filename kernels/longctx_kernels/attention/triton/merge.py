@@ -1,34 +1,44 @@
 """Merging parts in float32, in a single pass. PyTorch would take several, and not vectorise those of mixed dtypes."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from longctx_kernels.attention.tiling import LOWEST
+from longctx_kernels.launch import Launch, cached_jit
 from longctx_kernels.runtime import cdiv, next_power_of_2
 
 ELEMENTS = tl.constexpr(4096)
 
 
-def merge(outs: Tensor, lses: Tensor, out: Tensor, earlier_lse: Tensor | None = None, early: bool = False) -> Tensor:
-    """Join [parts, tokens, heads, dim] by their [parts, heads, tokens] into `out`, and return its LSE.
+def merge(total: Tensor, total_lse: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    """Join one part's `out` and `lse` to `total` in place, and return their joint LSE. All are contiguous."""
+    tokens, heads, dim = out.shape
+    joint_lse, width = torch.empty_like(lse), next_power_of_2(dim)
+    rows = max(min(ELEMENTS.value // width, 32), 1)
+    _merge[(cdiv(tokens * heads, rows),)](
+        out, lse, total_lse, total, joint_lse, 1, tokens, heads, dim, width, 1, rows, False, enable_fp_fusion=True
+    )
+    return joint_lse
 
-    With `earlier_lse`, `out` already holds a result, to which a single part is joined. All are contiguous.
-    If `early`, a Hopper GPU launches this while the kernel before it still runs.
+
+def merge_of_splits(splits: int, tokens: int, heads: int, dim: int, early: bool) -> Launch:
+    """Return the launch that joins [splits, tokens, heads, dim] by their [splits, heads, tokens].
+
+    It takes those two, None, and room for the result and, unless None, for its LSE. If `early`, a Hopper GPU starts
+    it while the kernel before it still runs.
     """
-    parts, tokens, heads, dim = outs.shape
-    lse = lses.new_empty(heads, tokens)
-    tile = (1, 32) if earlier_lse is not None else (64, 1)  # a ring has many rows, and decoding many parts
-    _merge[(cdiv(tokens * heads, tile[1]),)](
-        outs, lses, earlier_lse, out, lse, parts, tokens, heads, dim, next_power_of_2(dim), *tile, early,
-        enable_fp_fusion=True, **({"launch_pdl": True} if early else {}),
+    width = next_power_of_2(dim)
+    return Launch(
+        _merge, (tokens * heads,), *[None] * 5, splits, tokens, heads, dim, width, min(2 * ELEMENTS.value // width, 64),
+        1, early, enable_fp_fusion=True, **({"launch_pdl": True} if early else {}),
     )  # fmt: skip
-    return lse
 
 
 def accumulate(total: Tensor, part: Tensor) -> None:
-    """total += part, for contiguous tensors."""
+    """Add `part` to `total`. Both are contiguous."""
     _accumulate[(cdiv(total.numel(), ELEMENTS.value),)](total, part, total.numel())
 
 
@@ -39,7 +49,7 @@ def _accumulate(total_ptr: tl.tensor, part_ptr: tl.tensor, count: tl.int64) -> N
     tl.store(total_ptr + offsets, total + part.to(tl.float32), offsets < count)
 
 
-@triton.jit(do_not_specialize=["parts", "tokens"])
+@cached_jit(do_not_specialize=["parts", "tokens"])
 def _merge(
     outs_ptr: tl.tensor, lses_ptr: tl.tensor, earlier_lse_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor,
     parts: tl.int32, tokens: tl.int32, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -71,4 +81,5 @@ def _merge(
         out = out * decay + tl.sum(weights * outs, 0, keep_dims=True)
     out *= 1.0 / tl.where(total == 0, 1.0, total)
     tl.store(out_ptr + offsets, out.to(out_ptr.dtype.element_ty), changes)
-    tl.store(lse_ptr + lse_offsets, top + tl.log(total), inside)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + lse_offsets, top + tl.log(total), inside)

@@ -12,12 +12,12 @@ UNSPECIALISED = ["stored_count", "capacity", "more", "queries"]
 
 
 def strided(tensor: Tensor) -> tuple[Any, ...]:
-    """A [batch, tokens, heads, dim] tensor as four kernel arguments."""
+    """Return a [batch, tokens, heads, dim] tensor as four kernel arguments."""
     return tensor, *tensor.stride()[:3]
 
 
 def cache_arguments(cache: Cache) -> tuple[Any, ...]:
-    """From a kernel's k_ptr to its PAGE."""
+    """Return a kernel's arguments from k_ptr to PAGE."""
     table, page = (cache.rows, None) if cache.pages is None else (cache.pages, cache.k.shape[1])
     sizes = cache.k.shape[0], cache.capacity, cache.more, page
     return *strided(cache.k), *strided(cache.v), table, cache.lengths, *sizes
@@ -33,7 +33,7 @@ def addresses(
     table_ptr: tl.tensor, sequence: tl.tensor, slots: tl.tensor, wanted: tl.tensor, stored_count: tl.tensor,
     capacity: tl.tensor, PAGE: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The row or page of each wanted slot, its place in that, and whether it exists."""
+    """Return the row or page of each wanted slot, its place in that, and whether it exists."""
     if PAGE is not None:
         stored = tl.load(table_ptr + sequence.to(tl.int64) * (capacity // PAGE) + slots // PAGE, wanted, -1)
         slots %= PAGE

@@ -1,4 +1,6 @@
-"""A program writes one new token to the cache, and turns one query."""
+"""A program writes one new token to the cache, and rotates one query."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -6,25 +8,41 @@ from torch import Tensor
 
 from longctx_kernels.decoding.contract import Cache, Rotary
 from longctx_kernels.decoding.triton.addresses import UNSPECIALISED, addresses, cache_arguments, filled, strided
-from longctx_kernels.runtime import next_power_of_2
+from longctx_kernels.launch import Launch, cached_jit
+from longctx_kernels.runtime import launching_on, next_power_of_2
 
 HEADS_AT_ONCE = tl.constexpr(8)
 
 
 def append(cache: Cache, k: Tensor, v: Tensor, q: Tensor, rotary: Rotary | None) -> Tensor | None:
-    (batch, queries, heads, dim), (_, new, kv_heads, value_dim) = q.shape, v.shape
-    turned = None if rotary is None else q.new_empty(q.shape)
-    angles, pairs = (0, 0) if rotary is None else rotary.cos.shape
-    if tokens := max(new, 0 if rotary is None else queries):
-        _append[(batch * tokens,)](
-            *cache_arguments(cache), *strided(k), *strided(v), *strided(q), turned, *(rotary or [None] * 4), pairs,
-            angles, tokens, new, queries, heads, kv_heads, dim, value_dim, next_power_of_2(max(dim, value_dim)),
-            enable_fp_fusion=True,
+    angles = (None, None) if rotary is None else (rotary.cos, rotary.sin)
+    return PreparedAppend(cache, k, v, q, rotary)(*cache.tensors(), k, v, q, *angles)
+
+
+class PreparedAppend:
+    """The launch for all calls that differ from this one only in their tensors' addresses and contents."""
+
+    def __init__(self, cache: Cache, k: Tensor, v: Tensor, q: Tensor, rotary: Rotary | None) -> None:
+        (batch, queries, heads, dim), (_, new, kv_heads, value_dim) = q.shape, v.shape
+        angles, pairs = (0, 0) if rotary is None else rotary.cos.shape
+        self._device, self._tokens = q.device, max(new, 0 if rotary is None else queries)
+        self._append = Launch(
+            _append, (batch * self._tokens,), *cache_arguments(cache), *strided(k), *strided(v), *strided(q), None,
+            *(rotary or [None] * 4), pairs, angles, self._tokens, new, queries, heads, kv_heads, dim, value_dim,
+            next_power_of_2(max(dim, value_dim)), enable_fp_fusion=True,
         )  # fmt: skip
-    return turned
+
+    def __call__(self, *tensors: Any) -> Tensor | None:
+        """Take the cache's `tensors()`, k, v, q, cos and sin, and with angles return the rotated q."""
+        *others, q, cos, sin = tensors
+        rotated = None if cos is None else q.new_empty(q.shape)
+        if self._tokens:
+            with launching_on(self._device):
+                self._append(*others, q, rotated, cos, sin)
+        return rotated
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "angles", "tokens", "new"])
+@cached_jit(do_not_specialize=[*UNSPECIALISED, "angles", "tokens", "new"])
 def _append(
     k_ptr: tl.tensor, k_stored_stride: tl.int64, k_stride: tl.int64, k_head_stride: tl.int64,
     v_ptr: tl.tensor, v_stored_stride: tl.int64, v_stride: tl.int64, v_head_stride: tl.int64,
@@ -33,7 +51,7 @@ def _append(
     new_k_ptr: tl.tensor, new_k_batch_stride: tl.int64, new_k_stride: tl.int64, new_k_head_stride: tl.int64,
     new_v_ptr: tl.tensor, new_v_batch_stride: tl.int64, new_v_stride: tl.int64, new_v_head_stride: tl.int64,
     q_ptr: tl.tensor, q_batch_stride: tl.int64, q_stride: tl.int64, q_head_stride: tl.int64,
-    turned_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, INTERLEAVED: tl.constexpr,
+    rotated_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, INTERLEAVED: tl.constexpr,
     QUERIES_ADVANCE: tl.constexpr, PAIRS: tl.constexpr, angles: tl.int32, tokens: tl.int32, new: tl.int32,
     queries: tl.int32, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -54,12 +72,12 @@ def _append(
             v_ptr + stored * v_stored_stride + within * v_stride, v_head_stride,
             None, None, slot, angles, KV_HEADS, VALUE_DIM, WIDTH, 0, None,
         )  # fmt: skip
-    if turned_ptr is not None:  # noqa: SIM102 (the first test is the compiler's)
+    if rotated_ptr is not None:  # noqa: SIM102 (the first test is the compiler's)
         if token < queries:
             slot = slot if QUERIES_ADVANCE else first_slot
             _copy_heads(
                 q_ptr + sequence * q_batch_stride + token * q_stride, q_head_stride,
-                turned_ptr + (sequence * queries + token) * (HEADS * DIM), DIM,
+                rotated_ptr + (sequence * queries + token) * (HEADS * DIM), DIM,
                 cos_ptr, sin_ptr, slot, angles, HEADS, DIM, WIDTH, PAIRS, INTERLEAVED,
             )  # fmt: skip
 

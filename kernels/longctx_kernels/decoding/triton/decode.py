@@ -3,19 +3,18 @@
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from longctx_kernels.attention.tiling import LN_2, LOWEST
-from longctx_kernels.attention.triton.merge import merge
+from longctx_kernels.attention.triton.merge import merge_of_splits
 from longctx_kernels.attention.triton.modifiers import alibi
 from longctx_kernels.attention.triton.tiles import in_base_2, product, scores_and_slope
 from longctx_kernels.decoding.contract import Decoding
-from longctx_kernels.decoding.dispatch import empty_results
 from longctx_kernels.decoding.triton.addresses import UNSPECIALISED, addresses, cache_arguments, filled, strided
-from longctx_kernels.runtime import INTERPRETED, cdiv, is_hopper, multiprocessors, next_power_of_2
+from longctx_kernels.launch import Launch, cached_jit
+from longctx_kernels.runtime import INTERPRETED, cdiv, is_hopper, launching_on, multiprocessors, next_power_of_2
 
 
 class Settings(NamedTuple):
@@ -30,29 +29,54 @@ LEAST_KEYS = 256  # in a split, or merging would cost more than it saves
 
 
 def decode(call: Decoding) -> tuple[Tensor, Tensor]:
-    q, cache = call[:2]
-    (batch, queries, heads, dim), (kv_heads, value_dim) = q.shape, cache.v.shape[2:]
-    group, widths = heads // kv_heads, [max(16, next_power_of_2(d)) for d in (dim, value_dim)]
-    rows = 16 if queries * group <= 16 or q.dtype == torch.float32 else 32 if max(widths) == 256 else 64
-    keys = SETTINGS.tile_bytes // (max(*widths, 64) * q.element_size())
-    programs = batch * cdiv(queries * group, rows) * kv_heads
-    splits = call.splits or _splits(call, programs)
-    merges_early = splits > 1 and is_hopper(q.device) and not INTERPRETED
+    out, lse = PreparedDecode(call, wants_lse=True)(*call.tensors())
+    assert lse is not None
+    return out, lse
 
-    out, lse = empty_results(q, cache.v) if splits == 1 else _empty_parts(call, splits)
-    _decode[programs, splits](
-        *strided(q), *cache_arguments(cache), call.starts, call.real, call.slopes, out, lse, call.scale, call.before,
-        call.after, queries, batch * queries, kv_heads, group, dim, value_dim, *widths, call.softcap, rows, keys,
-        merges_early, num_warps=SETTINGS.warps, num_stages=SETTINGS.stages, enable_fp_fusion=True,
-    )  # fmt: skip
-    if splits == 1:
-        return out, lse
-    merged = q.new_empty(batch, queries, heads, value_dim)
-    return merged, merge(out, lse, merged, early=merges_early)
+
+class PreparedDecode:
+    """The launches for all calls that differ from `call` only in their tensors' addresses and contents."""
+
+    def __init__(self, call: Decoding, wants_lse: bool) -> None:
+        q, cache = call.q, call.cache
+        (batch, queries, heads, dim), (kv_heads, value_dim) = q.shape, cache.v.shape[2:]
+        group, widths = heads // kv_heads, [max(16, next_power_of_2(d)) for d in (dim, value_dim)]
+        widest, size, tokens = max(*widths, 64), q.element_size(), batch * queries
+        rows = 16 if queries * group <= 16 or size == 4 else min(8192 // widest, 64)
+        keys = max(SETTINGS.tile_bytes // (widest * size), 16)
+        stages = SETTINGS.stages if keys * widest * size <= SETTINGS.tile_bytes else 1  # to fit in shared memory
+        programs = batch * cdiv(queries * group, rows) * kv_heads
+        splits = call.splits or _splits(call, programs)
+        merges_early = splits > 1 and is_hopper(q.device) and not INTERPRETED
+
+        self._device, self._wants_lse = q.device, wants_lse
+        self._shapes = (batch, queries, heads, value_dim), (heads, tokens)
+        self._split_shapes = (splits, tokens, heads, value_dim), (splits, heads, tokens)
+        self._merge = None if splits == 1 else merge_of_splits(splits, tokens, heads, value_dim, merges_early)
+        self._decode = Launch(
+            _decode, (programs, splits), *strided(q), *cache_arguments(cache), *[None] * 5, call.scale, call.before,
+            call.after, queries, tokens, kv_heads, group, dim, value_dim, *widths, call.softcap, rows, keys,
+            merges_early, num_warps=SETTINGS.warps, num_stages=stages, enable_fp_fusion=True,
+        )  # fmt: skip
+
+    def __call__(self, q: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Take a call's `tensors()`, of which only the addresses count, and return `out` and, if wanted, `lse`."""
+        out_shape, lse_shape = self._shapes
+        with launching_on(self._device):
+            if self._merge is None:
+                out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
+                self._decode(q, *others, out, lse)
+                return out, lse
+            outs = q.new_empty(self._split_shapes[0], dtype=torch.float32)
+            lses = outs.new_empty(self._split_shapes[1])
+            self._decode(q, *others, outs, lses)
+            out, wanted_lse = q.new_empty(out_shape), outs.new_empty(lse_shape) if self._wants_lse else None
+            self._merge(outs, lses, None, out, wanted_lse)
+        return out, wanted_lse
 
 
 def _splits(call: Decoding, programs: int) -> int:
-    """As many as fill the GPU once. Only shapes count, so that a CUDA graph stays right as the lengths grow."""
+    """Return as many splits as fill the GPU once. Only shapes count, so a CUDA graph stays right as lengths grow."""
     cache = call.cache
     longest = min(cache.more if cache.lengths is None else cache.capacity, call.before + call.after + call.q.shape[1])
     # Looking up pages takes a stage of the pipeline, so twice the programs keep as many loads under way.
@@ -60,13 +84,7 @@ def _splits(call: Decoding, programs: int) -> int:
     return max(1, min(room // programs, longest // LEAST_KEYS))
 
 
-def _empty_parts(call: Decoding, splits: int) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, _ = call.q.shape
-    outs = call.q.new_empty(splits, batch * queries, heads, call.cache.v.shape[3], dtype=torch.float32)
-    return outs, outs.new_empty(splits, heads, batch * queries)
-
-
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "before", "after", "tokens"])
+@cached_jit(do_not_specialize=[*UNSPECIALISED, "before", "after", "tokens"])
 def _decode(
     q_ptr: tl.tensor, q_batch_stride: tl.int64, q_stride: tl.int64, q_head_stride: tl.int64,
     k_ptr: tl.tensor, k_stored_stride: tl.int64, k_stride: tl.int64, k_head_stride: tl.int64,
