@@ -5,7 +5,7 @@ import torch
 from longctx_kernels import runtime
 from longctx_kernels.attention.contract import Kernels, Problem
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 
 
 def is_default_on(device: torch.device) -> bool:

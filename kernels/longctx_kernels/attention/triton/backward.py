@@ -18,6 +18,7 @@ from longctx_kernels.attention.triton.tiles import (
     strided,
     visible,
 )
+from longctx_kernels.attention.triton.wide_backward import wide_backward
 from longctx_kernels.runtime import cdiv
 
 PADDING = tl.constexpr(128)  # of a head's rows between the kernels, so that the second loads them in aligned pieces
@@ -27,6 +28,8 @@ def backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, lo, hi, scale = problem.q, problem.k, problem.v, problem.lo, problem.hi, problem.scale
+    if max(k.shape[2], v.shape[2]) > 256:
+        return wide_backward(problem, out, lse, d_out, d_lse)
     tokens, (keys, kv_heads, _) = len(q), k.shape
     dq, dk, dv = (t.new_empty(t.shape) for t in (q, k, v))
     row_stats = lse.new_zeros(2, len(lse), cdiv(tokens, PADDING.value) * PADDING.value)
@@ -52,7 +55,7 @@ def _query_gradient(
     dq_ptr: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, OWNED: tl.constexpr, WALKED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For the other kernel, also writes each row's LSE in base 2, and delta, its sum of out * d_out."""
+    """Write dQ, and for the other kernel each row's LSE in base 2 and its delta, the sum of out * d_out."""
     first, head, kv_head = query_tile(OWNED, GROUP)
     heads = tl.num_programs(1) * GROUP
     rows = first + tl.arange(0, OWNED)
@@ -103,7 +106,7 @@ def _key_value_gradients(
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, OWNED: tl.constexpr, WALKED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scores are computed transposed, keys by queries, so that they feed both products as they are."""
+    """Write dK and dV. Scores are transposed, keys by queries, so that they feed both products as they are."""
     first, kv_head = tl.program_id(0) * OWNED, tl.program_id(1)
     q_lo, q_hi = tl.load(q_lo_ptr + first + tl.arange(0, OWNED)), tl.load(q_hi_ptr + first + tl.arange(0, OWNED))
     bounds = blocks_seen(q_lo_ptr, q_hi_ptr, first, first + OWNED - 1, WALKED)

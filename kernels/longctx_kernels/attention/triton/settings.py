@@ -28,12 +28,16 @@ class Kernel(NamedTuple):
 _FLOAT32 = {(4, 64): Tiles(32, 32, 4, 1), (4, 128): Tiles(32, 16, 4, 1), (4, 256): Tiles(16, 16, 4, 1)}
 _FORWARD = _FLOAT32 | {(2, 64): Tiles(128, 64, 4, 3), (2, 128): Tiles(128, 64, 8, 2), (2, 256): Tiles(64, 32, 4, 2)}
 _BACKWARD = _FLOAT32 | {(2, 64): Tiles(64, 64, 4, 2), (2, 128): Tiles(64, 32, 4, 2), (2, 256): Tiles(32, 32, 4, 1)}
-FORWARD = Kernel(_FORWARD, {(2, 64): Tiles(64, 128, 4, 3), (2, 128): Tiles(64, 64, 4, 3)})
+FORWARD = Kernel(
+    _FORWARD | {(2, 512): Tiles(32, 32, 8, 1), (4, 512): Tiles(16, 16, 8, 1)},
+    {(2, 64): Tiles(64, 128, 4, 3), (2, 128): Tiles(64, 64, 4, 3), (2, 512): Tiles(64, 32, 8, 2)},
+)
 BACKWARD = Kernel(_BACKWARD, {(2, 64): Tiles(64, 64, 4, 3), (2, 128): Tiles(128, 64, 8, 3)})
+WIDE_BACKWARD = {2: Tiles(128, 64, 8, 3), 4: Tiles(32, 16, 4, 1)}  # by the bytes of an element, on any GPU
 
 
 def launch_settings(kernel: Kernel, problem: Problem) -> dict[str, Any]:
-    """The compile-time arguments that all three kernels take."""
+    """Return the compile-time arguments that all three kernels take."""
     q, k, v = problem.q, problem.k, problem.v
     block_dim, block_value_dim = (max(16, next_power_of_2(t.shape[2])) for t in (q, v))
     on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90

@@ -9,7 +9,7 @@ from longctx_kernels.tanh import tanh
 
 
 def strided(tensor: Tensor) -> tuple[Tensor, int, int]:
-    """A [tokens, heads, dim] tensor as three kernel arguments: itself, its token stride and its head stride."""
+    """Return a [tokens, heads, dim] tensor as three kernel arguments: itself, its token stride and its head stride."""
     if tensor.stride(2) != 1:
         tensor = tensor.contiguous()
     return tensor, tensor.stride(0), tensor.stride(1)
@@ -20,7 +20,7 @@ def load_tile(
     head_ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, count: tl.tensor,
     ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """ROWS rows of one head, zero past DIM and, if RAGGED, past row `count`."""
+    """Load ROWS rows of one head, zero past DIM and, if RAGGED, past row `count`."""
     rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     pointers = head_ptr + tl.cast(first, tl.int64) * stride + (rows.to(tl.int64) * stride + dims)
     inside = dims < DIM
@@ -42,14 +42,19 @@ def store_tile(
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """a @ b + total in b's dtype, summed in float32. float32 stays float32: the default would be TF32."""
+    """Return a @ b + total in b's dtype, summed in float32. float32 stays float32: the default would be TF32."""
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
 @triton.jit
 def scores_and_slope(a: tl.tensor, b: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple:
-    """The scores of a's rows against b's, short of `in_base_2`, and the softcap's derivative at them."""
-    scores = product(a, tl.trans(b))
+    """Return the scores of a's rows against b's, before `in_base_2`, and the softcap's derivative at them."""
+    return capped(product(a, tl.trans(b)), scale, SOFTCAP)
+
+
+@triton.jit
+def capped(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple:
+    """Return the scores after the softcap's tanh, if there is one, and its derivative at them."""
     slope = 1.0
     if SOFTCAP is not None:
         scores = tanh(scores * (scale / SOFTCAP))
@@ -59,7 +64,7 @@ def scores_and_slope(a: tl.tensor, b: tl.tensor, scale: tl.tensor, SOFTCAP: tl.c
 
 @triton.jit
 def in_base_2(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    """Left until the subtraction before the exponential, with which it makes one instruction."""
+    """Scale scores for exp2. This comes last, so that it fuses with the subtraction into one instruction."""
     return scores * ((scale if SOFTCAP is None else SOFTCAP) * LOG2_E)
 
 
