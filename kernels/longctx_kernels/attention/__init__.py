@@ -1,1 +1,1 @@
-"""Attention over spans: the public call, its custom ops, and three backends that keep one contract."""
+"""Attention over spans: the public call, its custom ops, and four backends that keep one contract."""

@@ -59,7 +59,7 @@ def attention(
         fp8: round the factors of most products to 8 bits, which is faster on an H100, and no longer exact.
         deterministic: the same bits on every run, gradients included.
         return_lse: also return the scores' log-sum-exp, [heads, tokens], in natural log, sinks included.
-        backend: "hopper", "triton" or "torch"; by default the fastest that can run the call.
+        backend: "hopper", "cudnn", "triton" or "torch"; by default the fastest that can run the call.
     """
     options = Options(scale=scale, softcap=softcap, deterministic=deterministic, fp8=fp8, backend=backend)
     out, lse = add_sinks(*AttentionCall.checked(q, k, v, spans, options).run(), sinks)

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Problem
-from longctx_kernels.attention.dispatch import choose_backend, load_backend
-from longctx_kernels.attention.merge import merge_into
+from longctx_kernels.attention.dispatch import choose_backward_in_parts
+from longctx_kernels.attention.merge import add_to_sum, merge_into
 from longctx_kernels.attention.ops import attention_backward
-from longctx_kernels.runtime import fuses, launching_on
+from longctx_kernels.runtime import launching_on
+
+__all__ = ["BackwardParts", "ForwardParts", "add_to_sum"]
 
 
 class ForwardParts:
@@ -22,9 +24,11 @@ class ForwardParts:
         self._dtype = q.dtype
 
     def add(self, call: AttentionCall) -> None:
+        """Run the call, and merge its results into the running ones."""
         self._lse = merge_into(self._out, self._lse, *call.run())
 
     def result(self) -> tuple[Tensor, Tensor]:
+        """Return `out` and `lse` over all the parts."""
         return self._out.to(self._dtype), self._lse
 
 
@@ -35,8 +39,7 @@ class BackwardParts:
         self._device = out.device
         problem = whole.with_torch_settings()
         # A backend's own sum of dQ spares each part three passes over memory.
-        own = load_backend(choose_backend(problem)).backward_in_parts
-        kind = own if own is not None and own.takes(problem) else _SeparateBackwards
+        kind = choose_backward_in_parts(problem) or _SeparateBackwards
         with launching_on(self._device):
             self._parts = kind(problem, out, lse, d_out, None if d_lse is None else d_lse.contiguous())
 
@@ -65,14 +68,3 @@ class _SeparateBackwards:
 
     def query_gradient(self) -> Tensor:
         return self._dq.to(self._dtype)
-
-
-def add_to_sum(total: Tensor, part: Tensor) -> None:
-    """total += part, where `total` is contiguous, of any shape, and at least as precise."""
-    if fuses(part):
-        from longctx_kernels.attention.triton.merge import accumulate
-
-        with launching_on(part.device):
-            accumulate(total, part.contiguous())
-    else:
-        total += part.reshape(total.shape)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,8 @@ class Spans:
         # Copies, so that what was checked cannot change under the kernels.
         self._lo, self._hi = (t.to(torch.int32, copy=True).contiguous() for t in (lo, hi))
         self._keys = keys
+        if not torch.compiler.is_compiling():
+            _caches[self._lo.untyped_storage()] = {}
 
     @property
     def lo(self) -> Tensor:
@@ -70,7 +73,7 @@ class Spans:
         return self
 
     def _sized(self, tokens: int, keys: int) -> Spans:
-        """These spans for tensors of `tokens` queries and `keys` keys."""
+        """Return these spans for tensors of `tokens` queries and `keys` keys."""
         if len(self._lo) != tokens or self._keys != keys:
             raise ValueError(
                 f"the spans are for {len(self._lo)} queries and {self._keys} keys, but q has {tokens} and k has {keys}"
@@ -129,8 +132,23 @@ class SequenceSpans(Spans):
         return Spans(lo, hi, keys)
 
 
+def cache_of(lo: Tensor, hi: Tensor) -> dict[Any, Any]:
+    """Return a dict for what follows from the contents of these bounds. It lives as long as they do.
+
+    It holds the documents' "lengths" if the host knows them.
+    Bounds that no `Spans` made get a new dict each time, since a compiled graph reuses its buffers.
+    """
+    versions = [None if bound.is_inference() else bound._version for bound in (lo, hi)]
+    key = lo.data_ptr(), hi.data_ptr(), len(lo), *versions
+    return _caches.get(lo.untyped_storage(), {}).setdefault(key, {})
+
+
+# By storage, because autograd and checkpointing hand the backward other tensors over the same memory.
+_caches: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, dict[Any, Any]]] = weakref.WeakKeyDictionary()
+
+
 def queries_of_keys(lo: Tensor, hi: Tensor, keys: int) -> tuple[Tensor, Tensor]:
-    """The backward's view: key j is seen by the queries q_lo[j] <= i < q_hi[j]. Surplus keys are seen by none."""
+    """Return the transposed spans: key j is seen by the queries q_lo[j] <= i < q_hi[j], and a surplus key by none."""
     key = torch.arange(keys, dtype=torch.int32, device=lo.device)
     q_lo = torch.searchsorted(hi, key, right=True, out_int32=True)
     q_hi = torch.searchsorted(lo, key, right=True, out_int32=True)
@@ -147,7 +165,10 @@ def _from_lengths(lengths: Sequence[int], causal: bool, window: int | None, devi
         raise ValueError(f"a document's length cannot be negative, and one is {min(lengths)}")
     ends = [0, *itertools.accumulate(lengths)]
     cu = torch.tensor(ends).to(device=device, non_blocking=True)
-    return SequenceSpans(cu, cu, *_reach(causal, window))._build(ends[-1], ends[-1])
+    spans = SequenceSpans(cu, cu, *_reach(causal, window))._build(ends[-1], ends[-1])
+    if not torch.compiler.is_compiling() and type(spans.lo) is Tensor:  # a fake one has no address
+        cache_of(spans.lo, spans.hi)["lengths"] = lengths
+    return spans
 
 
 def _reach(causal: bool, window: int | None) -> tuple[int, int]:
