@@ -39,6 +39,12 @@ RUNS = {
     "Gemma-3-1B": Run(
         shape("gemma3_text", 26, 1152, 6912, (4, 1, 256), vocab_size=262144, sliding_window=512), 131072, LORA
     ),
+    "Gemma-4-12B": Run(
+        shape("gemma4_unified_text", 48, 3840, 15360, (16, 8, 256), num_global_key_value_heads=1)
+        | {"attention_k_eq_v": True, "final_logit_softcapping": 30.0},
+        131072,
+        LORA,
+    ),
     "Qwen3-4B": Run(shape("qwen3", 36, 2560, 9728, (32, 8, 128), vocab_size=151936, **TIED), 16384, LORA),
     "Qwen3-30B-A3B": Run(
         shape("qwen3_moe", 48, 2048, 6144, (32, 4, 128), vocab_size=151936, num_experts=128, moe_intermediate_size=768),

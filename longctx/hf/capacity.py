@@ -14,13 +14,13 @@ CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def gpu_memory(device: torch.device) -> float:
-    """What other processes leave to this one."""
+    """Return the bytes of the GPU that other processes leave to this one."""
     free, total = torch.cuda.mem_get_info(device)
     return min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
 
 
 def host_memory() -> int:
-    """The machine's, or the limit of the container or the Slurm job if that is lower."""
+    """Return the machine's memory in bytes, or the limit of the container or the Slurm job if that is lower."""
     limits, files = [psutil.virtual_memory().total], [CGROUPS / "memory/memory.limit_in_bytes"]
     with contextlib.suppress(OSError):
         own = Path(OWN_CGROUP.read_text().rpartition("::/")[2].strip())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from longctx.hf.layer_plan import LayerPlan
-from longctx.hf.offload import Parked
+from longctx.hf.offload import OffloadedTensor
 from longctx.hf.overrides import Forward
 from longctx.parallel.sequence import Call
 
@@ -33,13 +33,13 @@ class Checkpointer:
         dicts = [value for value in getattr(layer, "keywords", {}).values() if isinstance(value, MutableMapping)]
         run = _LayerRun(lambda hidden: layer(hidden, *others), dicts, self._plan, number, self._previous)
         self._previous = weakref.ref(run)
-        parking = torch.autograd.graph.saved_tensors_hooks(run.keep, _fetch)
-        with parking if run.offload else contextlib.nullcontext():
+        offloading = torch.autograd.graph.saved_tensors_hooks(run.keep, _fetch)
+        with offloading if run.offload else contextlib.nullcontext():
             output = checkpoint(run, hidden, use_reentrant=False)
         if isinstance(output, BaseException):
             raise output
-        for parked in run.parked:
-            parked.leave_device()
+        for tensor in run.offloaded:
+            tensor.leave_device()
         return output
 
 
@@ -69,9 +69,9 @@ class _LayerRun:
         self._dicts = dicts  # that the layer is given and may write to, as Gemma 4 shares K and V
         self._layer, self._previous, self._keeps_attention = layer, previous, number >= plan.recomputed
         self.offload, self.mlp_tiles = number < plan.offloaded, plan.mlp_tiles
-        self.parked: list[Parked] = []
-        self._results: list[list[Tensor | Parked]] = []
-        self._replays: Iterator[list[Tensor | Parked]] | None = None
+        self.offloaded: list[OffloadedTensor] = []
+        self._results: list[list[Tensor | OffloadedTensor]] = []
+        self._replays: Iterator[list[Tensor | OffloadedTensor]] | None = None
         self._has_run = False
 
     def __call__(self, hidden: Tensor) -> Any:
@@ -80,8 +80,8 @@ class _LayerRun:
         if recomputing:
             self._replays = iter(self._results)
             if self._previous and (next_in_backward := self._previous()):
-                for parked in next_in_backward.parked:
-                    parked.prefetch()
+                for tensor in next_in_backward.offloaded:
+                    tensor.prefetch()
         entries = [(shared, dict(shared)) for shared in self._dicts if recomputing]
         token = _current_run.set(self)
         try:
@@ -104,15 +104,15 @@ class _LayerRun:
         self._results.append([self.keep(result) for result in results])
         return results
 
-    def keep(self, tensor: Tensor) -> Tensor | Parked:
+    def keep(self, tensor: Tensor) -> Tensor | OffloadedTensor:
         if not self.offload or tensor.numel() == 0:
             return tensor.detach()
-        self.parked.append(Parked(tensor))
-        return self.parked[-1]
+        self.offloaded.append(OffloadedTensor(tensor))
+        return self.offloaded[-1]
 
 
 _current_run: ContextVar[_LayerRun | None] = ContextVar("longctx_layer_run", default=None)
 
 
-def _fetch(kept: Tensor | Parked) -> Tensor:
-    return kept.fetch() if isinstance(kept, Parked) else kept
+def _fetch(kept: Tensor | OffloadedTensor) -> Tensor:
+    return kept.fetch() if isinstance(kept, OffloadedTensor) else kept

@@ -27,7 +27,10 @@ from longctx_kernels.runtime import say_once
 
 
 def text_decoder(model: Any) -> Any:
-    """`get_decoder` goes by attribute names, and in some families finds the head, or the model with its head."""
+    """Return the model's stack of text layers, without its head, or None if it cannot be told.
+
+    `get_decoder` goes by attribute names, and in some families finds the head, or the model with its head.
+    """
     decoder = model.get_decoder()
     if isinstance(decoder, PreTrainedModel) and (decoder is not model or model.get_output_embeddings() is None):
         return decoder
@@ -40,7 +43,7 @@ def decoder_layers(decoder: nn.Module) -> list[Any]:
 
 
 def given_cache(arguments: dict[str, Any]) -> Any:
-    """transformers has renamed this argument."""
+    """Return the KV cache among a call's arguments, under either name that transformers has given it."""
     return next((arguments[name] for name in ("past_key_values", "cache") if arguments.get(name) is not None), None)
 
 
@@ -123,7 +126,10 @@ class DecoderForward:
 
     @contextlib.contextmanager
     def _checkpointing(self, decoder: Any, checkpointed: list[Any], real: Tensor) -> Iterator[None]:
-        """Installed for each pass: Trainer overwrites the checkpoint function, and generate() needs its cache."""
+        """Install this pass's checkpoint function, or turn checkpointing off for a pass that has no backward.
+
+        It is done for each pass, since Trainer overwrites the function and generate() needs its cache.
+        """
         plan = self.plan._replace(offloaded=len(checkpointed)) if self.offload else self.plan
         if self.offload is None and checkpointed:
             plan = offloading_as_needed(decoder, plan, checkpointed, real.numel(), real.device)
@@ -146,7 +152,10 @@ class DecoderForward:
 
     @contextlib.contextmanager
     def _layers_without_attention(self, this_pass: ForwardPass, wanted: bool) -> Iterator[list[nn.Module]]:
-        """Collects them as they run. A total would not do: layers may be skipped, repeat, or attend twice."""
+        """Yield a list that collects the layers which run without calling attention.
+
+        Counting all calls would not do: layers may be skipped, repeat, or attend twice.
+        """
         found: list[nn.Module] = []
         calls_before: list[int] = []
 
@@ -176,14 +185,14 @@ class DecoderForward:
 
 
 def follow_plan(model: Any, plan: LayerPlan) -> None:
-    """For a patched model. But for what is offloaded, all ranks must follow the same plan."""
+    """Make a patched model follow `plan`. All ranks need the same plan, except for what is offloaded."""
     forward = replacement_of(text_decoder(model))
     assert isinstance(forward, DecoderForward)
     forward.plan = plan
 
 
 def checkpoint_alone(layer: Forward, *args: Any) -> Any:
-    """For a layer that is called outside its decoder."""
+    """Checkpoint a layer that is called outside its decoder."""
     return Checkpointer(LayerPlan(), 1)(layer, *args)
 
 
@@ -193,7 +202,7 @@ def _returns_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
 
 
 def _default_positions(documents: Documents, padding: Tensor | None, cache: Any) -> Tensor:
-    """As transformers counts them, but from each document's start and not from its row's."""
+    """Return positions as transformers counts them, but from each document's start and not from its row's."""
     past = 0 if cache is None else cache.get_seq_length()
     if not past:
         return documents.positions()

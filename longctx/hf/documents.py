@@ -13,7 +13,7 @@ from longctx_kernels.runtime import require
 
 
 class Documents(NamedTuple):
-    """Both are boolean, [batch, tokens]."""
+    """The documents of a batch, as two boolean tensors of [batch, tokens]."""
 
     real: Tensor  # not padding
     begins: Tensor  # the first real token of a document, or of a row
@@ -39,16 +39,16 @@ class Documents(NamedTuple):
         return Documents(real, begins & real)
 
     def is_packed(self) -> bool:
-        """Whether any row holds several documents. Waits for the device."""
+        """Return whether any row holds several documents. Waits for the device."""
         return bool((self.begins.sum(1) > 1).any())
 
     def positions(self) -> Tensor:
-        """Each token's distance from the start of its document."""
+        """Return each token's distance from the start of its document."""
         index = _columns(self.real)
         return index - index.where(self.begins, 0).cummax(1).values
 
     def lengths(self, position_ids: Tensor) -> Tensor:
-        """For each token, its document's last position plus one; 0 for padding."""
+        """Return for each token its document's last position plus one, and 0 for padding."""
         document = self.begins.cumsum(1)
         ends = (text_positions(position_ids).to(self.real.device) + 1) * self.real
         longest = ends.new_zeros(len(ends), ends.shape[1] + 1).scatter_reduce(1, document, ends, "amax")
@@ -57,9 +57,10 @@ class Documents(NamedTuple):
     def targets_from(
         self, labels: Tensor | None, shift_labels: Tensor | None, input_ids: Tensor | None
     ) -> Tensor | None:
-        """What each token predicts, or None without either kind of label.
+        """Return what each token predicts, or None without either kind of label.
 
-        From `labels`, that of its document's next token. `shift_labels` stand, but for the next document's first token.
+        From `labels`, that is the label of its document's next token. `shift_labels` are taken as given, except where
+        one is the next document's first token.
         """
         given = labels if shift_labels is None else shift_labels
         if given is None:
@@ -74,7 +75,7 @@ class Documents(NamedTuple):
         return given.masked_fill(~self.real, IGNORE)
 
     def _of_next_token(self, values: Tensor) -> Tensor:
-        """`values` at each real token's next real token, and IGNORE where there is none."""
+        """Return `values` at each real token's next real token, and IGNORE where there is none."""
         end = self.real.shape[1]
         from_here = _columns(self.real).where(self.real, end).flip(1).cummin(1).values.flip(1)
         following = functional.pad(from_here[:, 1:], (0, 1), value=end)
@@ -82,7 +83,7 @@ class Documents(NamedTuple):
 
 
 def text_positions(position_ids: Tensor) -> Tensor:
-    """[batch or 1, tokens]. Multimodal RoPE has several axes, which agree on text."""
+    """Return the positions as [batch or 1, tokens]. Multimodal RoPE has several axes, which agree on text."""
     return position_ids[0] if position_ids.ndim == 3 else torch.atleast_2d(position_ids)
 
 

@@ -4,22 +4,26 @@ import itertools
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from longctx.hf.decoder import text_decoder
-from longctx.hf.shapes import attention_width, layer_configs
+from longctx.hf.shapes import attention_width, experts_per_token, layer_configs
 
 
 class ModelFlops:
+    """Called with the lengths of a step's documents, it returns that step's FLOPs."""
+
     def __init__(self, model: Any) -> None:
         decoder, head = text_decoder(model), model.get_output_embeddings()
         config = decoder.config
-        lookups = set(decoder.get_input_embeddings().parameters())
+        tables = [decoder.get_input_embeddings(), *(m for m in decoder.modules() if isinstance(m, nn.Embedding))]
+        lookups = {p for table in tables for p in table.parameters()}
         matrices = {p for p in decoder.parameters() if p not in lookups} | set(head.parameters())
-        experts_per_token = getattr(config, "num_experts_per_tok", None)
+        experts = max(map(experts_per_token, layer_configs(config)))
         self.per_token = self.layers_forward = 0.0  # of the matrices, in a step and in the decoder's forward alone
         in_head = set(head.parameters())
         for matrix in matrices:
-            used = experts_per_token / len(matrix) if matrix.ndim == 3 and experts_per_token else 1
+            used = experts / len(matrix) if matrix.ndim == 3 and experts else 1
             # A frozen matrix needs two products, forward and to its input; one that trains needs a third.
             self.per_token += matrix.numel() * used * (6 if matrix.requires_grad else 4)
             self.layers_forward += 0 if matrix in in_head else 2 * matrix.numel() * used

@@ -18,7 +18,10 @@ _paused = ContextVar("longctx_fp8_paused", default=False)
 
 
 def fp8_candidates(layers: list[nn.Module]) -> list[nn.Linear]:
-    """Adapters are too thin to gain, and a rounded router would choose other experts."""
+    """Return the linear layers that can run in FP8.
+
+    Adapters are too thin to gain, and a rounded router would choose other experts.
+    """
     if importlib.util.find_spec("torchao") is None:
         raise UserError("fp8_linear needs torchao: pip install torchao")
     named = [(f".{path}.", module) for layer in layers for path, module in layer.named_modules()]
@@ -65,7 +68,7 @@ def fp8_paused(paused: bool) -> Iterator[None]:
 def _forward(
     linear: Any, stock: Forward, x: Tensor, low_rank: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
-    """LoRA passes two more factors, whose product is added."""
+    """Run a linear layer in FP8. LoRA passes two more factors, whose product is added."""
     if _paused.get() or x.numel() == 0:
         return stock(x) if up is None else stock(x).addmm_(low_rank, up.T)
     device = x.device.type

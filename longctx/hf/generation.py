@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 
 def greedy(model: Any, prompt: Tensor, count: int) -> Tensor | None:
-    """Exactly `count` further tokens, or None if memory runs out. The model's own penalties and stops do not apply."""
+    """Return exactly `count` further tokens, or None if memory runs out. The model's penalties and stops are off."""
     settings, training, ids = model.generation_config, model.training, prompt[None].to(model.device)
     model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False, use_cache=True)
     try:

@@ -20,7 +20,7 @@ _buffers: dict[int, tuple[Tensor, weakref.ref[Tensor]]] = {}
 
 @contextlib.contextmanager
 def growing_in_place(cache: Any) -> Iterator[None]:
-    """For one pass, so that the cache stays a stock object."""
+    """Make a dynamic cache's layers grow in place during one pass, after which the cache is a stock object again."""
     possible = not torch.is_grad_enabled() and not getattr(cache, "offloading", False)
     layers = [layer for layer in getattr(cache, "layers", ()) if possible and _is_stock(layer)]
     try:
@@ -44,6 +44,7 @@ def _update(layer: Any, key_states: Tensor, value_states: Tensor, *args: Any, **
 
 
 def _extended(old: Tensor, new: Tensor) -> Tensor:
+    """Return `old` followed by `new`, written into the buffer behind `old` if that has room."""
     (*rows, filled, dim), (*new_rows, added, new_dim) = old.shape, new.shape
     if (rows, dim, old.dtype, old.device) != (new_rows, new_dim, new.dtype, new.device):
         return torch.cat([old, new], -2)

@@ -14,7 +14,7 @@ from longctx_kernels import Spans
 
 
 class Layout(NamedTuple):
-    """Rows lie end to end. Only when a row has padding inside it are the real tokens gathered."""
+    """A batch whose rows lie end to end. Only when a row has padding inside it are the real tokens gathered."""
 
     documents: Documents
     spans: Spans
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(mask: CausalMask, query: Tensor, key: Tensor, position_ids: Tensor, cu_seq_lens: Tensor | None) -> Layout:
-        """`query` and `key` are [batch, heads, tokens, dim]. A padding mask costs one wait for the device."""
+        """Return the layout for q and k of [batch, heads, tokens, dim]. A padding mask costs a wait for the device."""
         (batch, _, keys, _), slots, real_keys = key.shape, query_slots(mask, query), real_keys_of(mask, key)
         documents = Documents.find(real_keys[:, slots], position_ids, cu_seq_lens)
         gather = mask.padding is not None and has_gaps(real_keys)
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
         return q[self.real_queries], k[self.real_keys], v[self.real_keys]
 
     def unflatten(self, out: Tensor) -> Tensor:
-        """To [batch, tokens, heads, dim], with zeros at padding."""
+        """Return `out` as [batch, tokens, heads, dim], with zeros at padding."""
         real = self.documents.real
         if self.real_queries is not None:
             out = out.new_zeros(real.numel(), *out.shape[1:]).index_copy(0, self.real_queries, out)
@@ -54,7 +54,7 @@ class Layout(NamedTuple):
 
 
 def first_seen(documents: Documents, own: Tensor, row_start: Tensor, position_ids: Tensor, mask: CausalMask) -> Tensor:
-    """The first key that each query sees, in the numbering that gives it `own` and its row's first `row_start`."""
+    """Return the first key that each query sees. `own` numbers each query's key, and `row_start` its row's first."""
     # A row's first query may go on with a cached document, which began as many tokens back as its position.
     continued = torch.maximum(row_start, own - text_positions(position_ids).to(own.device).clamp(min=0))
     start = torch.where(documents.begins.cumsum(1) == 1, continued, own)
@@ -76,5 +76,6 @@ def real_keys_of(mask: CausalMask, key: Tensor) -> Tensor:
 
 
 def has_gaps(real: Tensor) -> bool:
+    """Return whether any row has padding between real tokens."""
     runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
     return bool((runs > 1).any())

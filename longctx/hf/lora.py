@@ -42,7 +42,7 @@ def _lora_forward(layer: Any, stock: Forward, x: Tensor, *args: Any, **kwargs: A
 
 
 class _RowsAndLowRank(torch.autograd.Function):
-    """The rows for the base layer, and their product with `down`, whose gradient adds itself to the base layer's."""
+    """Returns the rows and their product with `down`. That product's gradient is added to the rows' in place."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ class _RowsAndLowRank(torch.autograd.Function):
 
 
 def _plain_adapter(layer: Any, x: Tensor) -> str | None:
-    """The one active adapter, if it is ordinary LoRA and PEFT would compute it in the base weight's dtype."""
+    """Return the one active adapter, if it is ordinary LoRA and PEFT would compute it in the base weight's dtype."""
     if layer.disable_adapters or layer.merged or len(layer.active_adapters) != 1 or x.numel() == 0:
         return None
     (adapter,) = layer.active_adapters

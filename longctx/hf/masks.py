@@ -69,7 +69,7 @@ def describe_mask(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> MaskTensor:
-    """The function registered with AttentionMaskInterface."""
+    """Return a description of the mask. This is the function registered with AttentionMaskInterface."""
     causal, window = _causal_and_window(mask_function)
     if not causal:
         raise NotImplementedError(NOT_CAUSAL)
@@ -82,7 +82,7 @@ def describe_mask(
 
 
 def real_tokens(attention_mask: Any, like: Tensor) -> Tensor:
-    """Which of `like`'s [batch, tokens] are not padding, from any form of mask that a model is called with."""
+    """Return which of `like`'s [batch, tokens] are not padding, from any form of mask that a model is called with."""
     padding = padding_of(attention_mask)
     if padding is None:
         return torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
@@ -134,7 +134,7 @@ def _causal_and_window(function: Callable[..., Any]) -> tuple[bool, int | None]:
 
 
 def _require_no_blocks(function: Callable[..., Any]) -> None:
-    """Multimodal models always add the rule that an image sees all of itself. On text it selects nothing."""
+    """Refuse an addition to the causal mask, except the rule that an image sees all of itself, on text alone."""
     qualified = getattr(function, "__qualname__", repr(function))
     if not qualified.startswith("blockwise_overlay."):
         raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")

@@ -11,7 +11,7 @@ from longctx.hf.capacity import GPU_SHARE, gpu_memory, own_host_room
 from longctx.hf.fusion import is_fused_mlp
 from longctx.hf.layer_plan import Costs, LayerPlan, Shares
 from longctx.hf.offload import unfilled_bytes
-from longctx.hf.shapes import attention_width, kv_heads, layer_configs
+from longctx.hf.shapes import attention_width, experts_per_token, kv_heads, layer_configs
 from longctx_kernels.layers.cross_entropy import chunk_rows
 
 # Of the small Gemma 4s' embeddings for each layer: themselves, their gradient and one term of that.
@@ -76,12 +76,7 @@ def _shared_width(config: Any, layers: list[nn.Module]) -> float:
 
 
 def has_experts(config: Any) -> bool:
-    return any(map(_experts_per_token, layer_configs(config)))
-
-
-def _experts_per_token(config: Any) -> int:
-    counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
-    return max((max(count) if isinstance(count, list) else count for count in counts if count), default=0)
+    return any(map(experts_per_token, layer_configs(config)))
 
 
 def _mlp_width(config: Any) -> float:
@@ -90,7 +85,7 @@ def _mlp_width(config: Any) -> float:
     width, expert_width = (max(width) if isinstance(width, list) else width for width in widths)
     width = width or 4 * config.hidden_size
     copies = 10 if hasattr(config, "swiglu_limit") else 5.3  # a clamped activation takes more steps
-    return max(width, _experts_per_token(config) * (copies * (expert_width or width) + 3 * config.hidden_size) / 5)
+    return max(width, experts_per_token(config) * (copies * (expert_width or width) + 3 * config.hidden_size) / 5)
 
 
 def offloading_as_needed(

@@ -15,7 +15,7 @@ PAGE_BYTES = 2**24
 
 
 def unfilled_bytes(sizes: Iterable[int]) -> int:
-    """In the last pages of tensors of these sizes, since no two share a page."""
+    """Return the bytes that tensors of these sizes leave unused in their last pages, which no two share."""
     return sum(-size % PAGE_BYTES for size in sizes)
 
 
@@ -43,7 +43,7 @@ class HostPool:
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
-        """Copies made inside start once the compute queued so far is done."""
+        """Enter the copy stream. Copies made inside start once the compute queued so far is done."""
         if self.stream is None:
             yield
             return
@@ -57,7 +57,7 @@ def host_pool(device: torch.device) -> HostPool:
     return HostPool(device)
 
 
-class Parked:
+class OffloadedTensor:
     """A tensor on the host. Its device memory is held only while a copy is under way."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -71,7 +71,7 @@ class Parked:
         self._copy([(page[: len(piece)], piece) for page, piece in zip(self._pages, pieces, strict=True)])
 
     def leave_device(self) -> None:
-        """Compute waits for the copy under way, after which the allocator may hand its memory to anything."""
+        """Drop the device's copy. Compute first waits for the transfer under way, so the memory can be reused."""
         if self._copied is not None:
             torch.cuda.current_stream(self._form[2]).wait_event(self._copied)
         self._on_device = self._copied = None

@@ -107,7 +107,7 @@ def unpatch(model: Model) -> Model:
 
 
 def _transformers_model(model: nn.Module) -> Any:
-    """The outermost transformers model, under any wrappers of PEFT's or PyTorch's."""
+    """Return the outermost transformers model, under any wrappers of PEFT's or PyTorch's."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if isinstance(module, PreTrainedModel):
             return module

@@ -10,14 +10,14 @@ from longctx_kernels.runtime import say_once
 
 
 def rope_parameter_sets(config: Any) -> dict[str | None, dict[str, Any]]:
-    """The config's own RoPE dicts, by layer type; under None if one serves all layers."""
+    """Return the config's own RoPE dicts by layer type, or under None if one serves all layers."""
     parameters = getattr(config, "rope_parameters", None) or {}
     nested: dict[str | None, dict[str, Any]] = {k: v for k, v in parameters.items() if isinstance(v, dict)}
     return nested or ({None: parameters} if parameters else {})
 
 
 def length_dependent_from(config: Any) -> int | None:
-    """The length beyond which the frequencies depend on the length, if they ever do."""
+    """Return the length beyond which the frequencies depend on the length, if they ever do."""
     limits = []
     for parameters in rope_parameter_sets(config).values():
         if parameters.get("rope_type") == "longrope":
@@ -38,7 +38,7 @@ class RotaryForward:
     generating = False
 
     def generate(self, _model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
-        """generate() keeps transformers' one choice for the whole batch, on which its handling of the cache rests."""
+        """Run generate() with transformers' one choice of frequencies for the batch, which its cache relies on."""
         self.generating = True
         try:
             return stock(*args, **kwargs)
@@ -78,7 +78,7 @@ class RotaryForward:
 
 
 def _undo_rounding(rotary: Any) -> None:
-    """`model.to(torch.bfloat16)` rounds the frequencies too, which turns far positions by whole radians."""
+    """Rebuild frequencies that `model.to(torch.bfloat16)` has rounded, which shifts far positions by whole radians."""
     rounded = [name for name, t in rotary._buffers.items() if name.endswith("inv_freq") and t.element_size() < 4]
     if rounded:
         say_once("the model's RoPE frequencies were cast to 16 bits; they are rebuilt in float32 from its config")

@@ -19,7 +19,7 @@ class TokenScores:
     missed: Tensor
 
     def record(self, hidden: Tensor, targets: Tensor, logits_of: Callable[[Tensor], Tensor], vocab: int) -> Tensor:
-        """Returns the summed loss."""
+        """Record each target's loss and whether it was missed, and return the summed loss."""
         self.places = (targets != IGNORE).nonzero()[:, 0]
         losses, missed = [], []
         for places in self.places.split(max(_CHUNK_LOGITS // vocab, 1)):

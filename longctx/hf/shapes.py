@@ -14,6 +14,13 @@ def attention_width(layer_config: Any) -> int:
     return heads * (getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads)
 
 
+def experts_per_token(layer_config: Any) -> int:
+    """Return how many experts a token goes to, or 0 in a dense model."""
+    names = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"
+    counts = (getattr(layer_config, name, None) for name in names)
+    return max((max(count) if isinstance(count, list) else count for count in counts if count), default=0)
+
+
 def kv_heads(layer_config: Any) -> int:
     heads = getattr(layer_config, "num_key_value_heads", None) or getattr(layer_config, "num_attention_heads", None)
     if not heads:

@@ -58,7 +58,7 @@ class SequenceParallel:
 
     @property
     def data_rank(self) -> int:
-        """Which group this rank is in. All ranks of a group load the same batches."""
+        """The number of this rank's group. All ranks of a group load the same batches."""
         return self._groups.data.rank
 
     @property
@@ -72,7 +72,7 @@ class SequenceParallel:
     def shard(self, batches: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Any]]: ...
 
     def shard(self, batches: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> Any:
-        """This rank's model inputs for one optimizer step: a batch, or a list of micro-batches, on the model's device.
+        """Return this rank's model inputs for one optimizer step, from a batch or micro-batches on the model's device.
 
         The model's losses then add up, and average over all ranks, to the mean over all the step's targets.
         """
@@ -85,14 +85,14 @@ class SequenceParallel:
         return list(inputs)
 
     def reduce_loss(self, loss: Tensor) -> Tensor:
-        """The step's loss, the same on all ranks, from the sum of this rank's. For logging: it has no gradient."""
+        """Return the step's loss on all ranks, given the sum of this rank's. It is for logging, with no gradient."""
         total = loss.detach().clone()
         if dist.is_initialized():
             dist.all_reduce(total)
         return total / (self.data_size * self._groups.sequence.size)
 
     def gather(self, output: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        """From this rank's [1, tokens, ...] for `inputs`, such as logits, those of all the batch's real tokens."""
+        """Return values such as logits for all the batch's real tokens, given this rank's [1, tokens, ...]."""
         return inputs["longctx_shard"].sequence.whole(output[0])
 
     def _cut(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor, Tensor]:
@@ -124,7 +124,7 @@ class SequenceParallel:
         return inputs, count, ((input_ids + positions + 1)[real] * order).sum() + count
 
     def _count_and_compare(self, targets: Tensor, fingerprints: Tensor) -> Tensor:
-        """The targets of all groups. A data loader that shards over all ranks would be wrong without a word."""
+        """Count the targets of all groups, and refuse a data loader that gives a group's ranks different batches."""
         if not dist.is_initialized():
             return targets
         own = torch.stack([targets, fingerprints.sum()])

@@ -15,12 +15,12 @@ _RECURRENT = "recurrent layers"
 
 
 def sparse_attention_in_config(config: Any) -> list[str]:
-    """The types of layer whose queries see something else than a range of keys that ends at themselves."""
+    """Return the types of layer whose queries see something other than a range of keys that ends at themselves."""
     return sorted({kind for kind in getattr(config, "layer_types", None) or () if any(s in str(kind) for s in _SPARSE)})
 
 
 def token_mixers_in_config(config: Any) -> str | None:
-    """Names the model's layers that mix tokens other than by attention, if its config shows any."""
+    """Name the model's layers that mix tokens other than by attention, if its config shows any."""
     for key in ("layer_types", "layers_block_type"):
         if others := set(getattr(config, key, None) or ()) - _HARMLESS_LAYERS:
             return f"recurrent or convolution layers ({', '.join(sorted(map(str, others)))})"

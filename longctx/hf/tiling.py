@@ -13,7 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 
 def tiled(function: Callable[[Tensor], Tensor], x: Tensor, tiles: int) -> Tensor:
-    """Always that many tiles, even empty ones, since under ZeRO-3 all ranks must call a module equally often."""
+    """Return `function(x)`, computed a tile of tokens at a time.
+
+    There are always `tiles` calls, even on empty tiles, since under ZeRO-3 all ranks must call a module equally often.
+    """
     if not x.requires_grad:
         x = x.detach().requires_grad_()
     x = _SavedFirst.apply(x)

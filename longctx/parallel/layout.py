@@ -11,7 +11,7 @@ BLOCK = 256
 
 
 def deal(tokens: int, ring_size: int, ulysses_size: int, device: torch.device) -> Tensor:
-    """[ring_size, share]: each ring rank's token numbers, ascending. Numbers from `tokens` on are padding.
+    """Return each ring rank's token numbers, ascending, as [ring_size, share]. Those from `tokens` on are padding.
 
     Small blocks are dealt back and forth (0 1 2 2 1 0 0 1 ...), which gives every rank an equal part of any
     causal document. A share divides by `ulysses_size`.
@@ -25,7 +25,7 @@ def deal(tokens: int, ring_size: int, ulysses_size: int, device: torch.device) -
 
 
 def ring_spans(spans: Spans, dealt: Tensor, rank: int) -> list[Spans | None]:
-    """`rank`'s queries against each rank's keys, or None where they see no key. Waits for the device once."""
+    """Return `rank`'s spans against each rank's keys, or None where they hold no key. Waits for the device once."""
     queries = dealt[rank]
     inside = queries.clamp(max=len(spans.lo) - 1)
     lo, hi = (

@@ -21,7 +21,7 @@ _DEFAULTS = Options()
 
 
 class SpreadSequence:
-    """Blocks are dealt among the ring's ranks, and each share is cut contiguously among its Ulysses ranks."""
+    """A sequence whose blocks are dealt among a ring's ranks, and whose shares are cut among their Ulysses ranks."""
 
     def __init__(self, tokens: int, groups: Groups, device: torch.device) -> None:
         self.tokens, self.groups = tokens, groups
@@ -29,16 +29,16 @@ class SpreadSequence:
         self._held = self._dealt.view(groups.sequence.size, -1)[groups.sequence.rank]
 
     def own_part(self, whole: Tensor, padding: float = 0) -> Tensor:
-        """This rank's rows of a tensor of [tokens, ...]. All ranks get equally many, padded if need be."""
+        """Return this rank's rows of a tensor of [tokens, ...]. All ranks get equally many, padded if need be."""
         surplus = whole.new_full((self._dealt.numel() - self.tokens, *whole.shape[1:]), padding)
         return torch.cat([whole, surplus])[self._held]
 
     def whole(self, own_part: Tensor) -> Tensor:
-        """The inverse of `own_part`, on every rank. All ranks must use the result in the same way."""
+        """Gather what `own_part` has cut, on every rank. All ranks must use the result in the same way."""
         return _Gather.apply(own_part, self.groups)[self._dealt.flatten().argsort()[: self.tokens]]
 
     def local_spans(self, spans: Spans) -> list[Spans | None]:
-        """The whole sequence's spans, as `attend` takes them."""
+        """Return the whole sequence's spans as `attend` takes them: this rank's against each rank's keys."""
         return ring_spans(spans, self._dealt, self.groups.ring.rank)
 
     def attend(

@@ -10,14 +10,14 @@ from longctx.parallel.groups import Group
 
 
 def split_heads(x: Tensor, group: Group) -> Tensor:
-    """[tokens, heads, dim] to [size * tokens, heads / size, dim]."""
+    """Trade this rank's [tokens, heads, dim] for [size * tokens, heads / size, dim]."""
     if group.size == 1:
         return x
     return _AllToAll.apply(x.unflatten(1, (group.size, -1)).transpose(0, 1), group).flatten(0, 1)
 
 
 def split_tokens(x: Tensor, group: Group) -> Tensor:
-    """The inverse of `split_heads`."""
+    """Undo `split_heads`."""
     if group.size == 1:
         return x
     return _AllToAll.apply(x.unflatten(0, (group.size, -1)), group).transpose(0, 1).flatten(1, 2)

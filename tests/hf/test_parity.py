@@ -102,11 +102,12 @@ def test_frequencies_rounded_by_a_cast_are_rebuilt():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "phi3", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "phi3", "gemma3", "gemma4"])
 @pytest.mark.parametrize("offload", [False, True])
 def test_bfloat16_on_a_gpu_is_as_close_to_float32_as_stock(family, offload):
     shape = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 1024, "initializer_range": 0.04}
-    shape |= {"max_position_embeddings": 4096, "sliding_window": 300} if family == "gemma3" else {}
+    shape |= {"max_position_embeddings": 4096, "sliding_window": 300} if "gemma" in family else {}
+    shape |= {"global_head_dim": 512} if family == "gemma4" else {}
     documents = [document.cuda() for document in random_documents(700, 1, 333, 129)]
     _, loss, exact = each_alone(tiny_model(family, **shape).cuda(), documents)
 
