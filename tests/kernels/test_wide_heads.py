@@ -10,8 +10,9 @@ from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Options
 from longctx_kernels.attention.merge import merge_into, merge_into_twin
 from tests.kernels.oracle import assert_exact, gpu, needs_interpreter, plain_attention, random_inputs, target
+from tests.kernels.test_compile import compiled
 
-pytestmark = pytest.mark.parametrize(
+everywhere = pytest.mark.parametrize(
     "target",
     [
         target("triton", "cpu", torch.float16, needs_interpreter),
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
+@everywhere
 @pytest.mark.parametrize(
     ("dims", "window", "options"),
     [((512, 512), None, {}), ((320, 264), 30, {"softcap": 5.0, "through_lse": True})],
@@ -36,6 +38,7 @@ def poisoned(tensor, *args, new_empty=torch.Tensor.new_empty, **kwargs):
     return empty.fill_(torch.nan) if empty.is_floating_point() else empty
 
 
+@everywhere
 def test_a_backward_in_many_panels_reads_only_what_it_wrote(target, monkeypatch):
     from longctx_kernels.attention.triton import settings, wide_backward
 
@@ -52,6 +55,7 @@ def test_a_backward_in_many_panels_reads_only_what_it_wrote(target, monkeypatch)
     assert_exact(target, *random_inputs(target, len(spans.lo), spans.keys, 4, 2, *dims), spans)
 
 
+@everywhere
 def test_dropout_and_alibi_match_the_torch_backend(target):
     qkv, spans = random_inputs(target, 40, 40, 2, 1, 512), Spans.causal([40], device=target[1])
     slopes, results = torch.rand(2, 40, device=target[1]) / 9, []
@@ -65,6 +69,7 @@ def test_dropout_and_alibi_match_the_torch_backend(target):
         assert (got - want).norm() <= max(2 * torch.finfo(target[2]).eps, 1e-5) * want.norm()
 
 
+@everywhere
 @pytest.mark.parametrize("queries", [1, 3])
 def test_decoding(target, caplog, queries):
     runtime.say_once.cache_clear()
@@ -81,9 +86,23 @@ def test_decoding(target, caplog, queries):
     assert not caplog.messages
 
 
+@everywhere
 def test_the_rings_merge(target):
     _, device, dtype = target
     total, part = torch.randn(2, 37, 3, 512, device=device)
     lses, want = torch.randn(2, 3, 37, device=device), total.clone()
     got_lse = merge_into(total, lses[0], part.to(dtype), lses[1])
     torch.testing.assert_close((got_lse, total), (merge_into_twin(want, lses[0], part.to(dtype), lses[1]), want))
+
+
+@pytest.mark.parametrize(
+    ("backend", "names"),
+    [
+        ("triton", ["_forward", "_delta", "_write_weights", "_query_gradient", "_add_key_gradient"]),
+        pytest.param("decoding", ["_decode", "_merge", "_append", "_decode"], marks=pytest.mark.slow),
+    ],
+)
+def test_compiles_once_for_all_lengths_and_fits_a_consumer_card(backend, names):
+    kernels = compiled("--backend", backend, "--arch", "86", "--dim", "512")
+    assert [kernel["kernel"] for kernel in kernels] == names
+    assert all(kernel["shared_bytes"] <= 99 * 1024 for kernel in kernels)

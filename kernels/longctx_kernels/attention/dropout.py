@@ -10,7 +10,7 @@ LEVELS = 2**24  # to which the probability is rounded
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """From the device's generator, which checkpointing rewinds and a CUDA graph advances."""
+    """Draw a seed from the device's generator, which checkpointing rewinds and a CUDA graph advances."""
     return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device)
 
 
@@ -19,7 +19,7 @@ def levels_dropped(dropout: float) -> int:
 
 
 def kept(seed: Tensor, dropout: float, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
-    """[heads, queries, keys], for the queries and keys of these int32 numbers."""
+    """Return which weights are kept, as [heads, queries, keys], for the queries and keys of these int32 numbers."""
     head = torch.arange(heads, dtype=torch.int32, device=seed.device)[:, None]
     of_rows, of_keys = _mix(_mix(_mix(seed[0]) ^ head) ^ queries), _mix(_mix(seed[1]) ^ keys)
     return _mix(of_rows[:, :, None] ^ of_keys) & (LEVELS - 1) >= levels_dropped(dropout)

@@ -29,7 +29,7 @@ def padded_width(dim: int) -> int:
 
 
 def quantize(x: Tensor, lo: Tensor, hi: Tensor, dtype: torch.dtype) -> Quantized:
-    """`lo` and `hi` are the spans of x's own tokens: a query's keys, or a key's queries."""
+    """Round x to 8 bits. `lo` and `hi` are the spans of x's own tokens: a query's keys, or a key's queries."""
     tokens, heads, dim = x.shape
     width, padding = padded_width(dim), -tokens % BLOCK
     x = functional.pad(x.float(), (0, width - dim))
@@ -47,7 +47,7 @@ def quantize(x: Tensor, lo: Tensor, hi: Tensor, dtype: torch.dtype) -> Quantized
 
 
 def round_weights(weights: Tensor) -> Tensor:
-    """Softmax weights, from a block's first key on, as FP8 holds them when each row's largest in a block is exact."""
+    """Round softmax weights to FP8, a block of keys at a time, so that each row's largest in a block is exact."""
     keys = weights.shape[-1]
     blocks = functional.pad(weights, (0, -keys % BLOCK)).unflatten(-1, (-1, BLOCK))
     scales = blocks.amax(-1, keepdim=True).clamp(min=SMALLEST_TOP) / LARGEST[FP8]
@@ -55,7 +55,7 @@ def round_weights(weights: Tensor) -> Tensor:
 
 
 def rotation(width: int, device: torch.device) -> Tensor:
-    """A Hadamard matrix of 1 and -1, whose rows have fixed pseudo-random signs."""
+    """Return a Hadamard matrix of 1 and -1, whose rows have fixed pseudo-random signs."""
     index = torch.arange(width, device=device)
     bits = index[:, None] & index
     for shift in (4, 2, 1):

@@ -11,7 +11,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 @triton.jit
 def blocks_seen(lo_ptr: tl.tensor, hi_ptr: tl.tensor, first: tl.tensor, last: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """The blocks that rows first..last see: some of `start:stop`, and all of `whole_start:whole_stop`.
+    """Return the blocks that rows first..last see: some of `start:stop`, and all of `whole_start:whole_stop`.
 
     Spans never decrease, so the first and last rows settle both ranges.
     """
@@ -24,7 +24,7 @@ def blocks_seen(lo_ptr: tl.tensor, hi_ptr: tl.tensor, first: tl.tensor, last: tl
 
 @triton.jit
 def query_tile(ROWS: tl.constexpr, GROUP: tl.constexpr) -> tuple:
-    """This program's first row, head and KV head, on a grid of (tiles * GROUP, KV heads).
+    """Return this program's first row, head and KV head, on a grid of (tiles * GROUP, KV heads).
 
     Under a causal mask the last tiles are the longest, so they start first. Neighbouring programs share a KV
     head, which keeps its blocks in L2.
@@ -36,5 +36,5 @@ def query_tile(ROWS: tl.constexpr, GROUP: tl.constexpr) -> tuple:
 
 @triton.jit
 def backward_lse(lse: tl.tensor) -> tl.tensor:
-    """The LSE in base 2. A row that saw no key gets +inf, which makes its weights 0."""
+    """Return the LSE in base 2. A row that saw no key gets +inf, which makes its weights 0."""
     return tl.where(lse == -float("inf"), float("inf"), lse * LOG2_E)

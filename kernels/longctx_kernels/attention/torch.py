@@ -90,7 +90,7 @@ def backward(
 
 
 def _rounded(problem: Problem) -> Problem:
-    """With q, k and v as the scores, the output and the weights' gradient take them."""
+    """Return the problem with q, k and v rounded as FP8 attention rounds them, if it asks for FP8."""
     if not problem.fp8:
         return problem
     q, k, v, lo, hi = problem.q, problem.k, problem.v, problem.lo, problem.hi
@@ -106,7 +106,7 @@ def _in_8_bits(x: Tensor, lo: Tensor, hi: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _tiles(problem: Problem) -> Iterator[tuple[slice, list[slice]]]:
-    """Each tile of queries, with the tiles of keys that it sees."""
+    """Yield each tile of queries, with the tiles of keys that it sees."""
     lo, hi = problem.lo.cpu(), problem.hi.cpu()
     for first in range(0, len(lo), QUERY_TILE):
         rows = slice(first, min(first + QUERY_TILE, len(lo)))
@@ -138,7 +138,7 @@ def _dropout_factors(weights: Tensor, rows: slice, keys: slice, problem: Problem
 
 
 def _by_kv_head(tile: Tensor, problem: Problem) -> Tensor:
-    """[tokens, heads, dim] to [kv_heads, group * tokens, dim], so that one product serves a whole group."""
+    """Reshape [tokens, heads, dim] to [kv_heads, group * tokens, dim], so that one product serves a whole group."""
     return tile.transpose(0, 1).to(_exact_dtype(tile)).reshape(problem.k.shape[1], -1, tile.shape[2])
 
 

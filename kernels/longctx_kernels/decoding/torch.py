@@ -28,7 +28,7 @@ def decode(call: Decoding) -> tuple[Tensor, Tensor]:
 
 
 def _parts(call: Decoding, sequence: int, end: int, rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
-    """`out` and `lse` over each tile of the slots that these queries see."""
+    """Yield `out` and `lse` over each tile of the slots that these queries see."""
     (_, queries, heads, dim), cache, device = call.q.shape, call.cache, call.q.device
     exact, kv_heads = torch.promote_types(call.q.dtype, torch.float32), cache.k.shape[2]
     q = call.q[sequence, rows].transpose(0, 1).to(exact).reshape(kv_heads, -1, dim)
@@ -57,14 +57,14 @@ def _parts(call: Decoding, sequence: int, end: int, rows: slice) -> Iterator[tup
 def append(cache: Cache, k: Tensor, v: Tensor, q: Tensor, rotary: Rotary | None) -> Tensor | None:
     ends = torch.tensor(_ends(cache, len(q)), device=q.device, dtype=torch.int64)[:, None]
     slots = ends + torch.arange(k.shape[1], device=q.device)
-    k = k if rotary is None else _turned(k, rotary, slots)
+    k = k if rotary is None else _rotated(k, rotary, slots)
     for sequence, own in enumerate(slots):
         stored, within, exists = _addresses(cache, sequence, own)
         for target, new in ((cache.k, k), (cache.v, v)):
             target[stored[exists], within[exists]] = new[sequence, exists]
     if rotary is None:
         return None
-    return _turned(q, rotary, ends + torch.arange(q.shape[1], device=q.device) * rotary.queries_advance)
+    return _rotated(q, rotary, ends + torch.arange(q.shape[1], device=q.device) * rotary.queries_advance)
 
 
 def _ends(cache: Cache, batch: int) -> list[int]:
@@ -72,7 +72,7 @@ def _ends(cache: Cache, batch: int) -> list[int]:
 
 
 def _addresses(cache: Cache, sequence: int, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each slot's row or page, its place in that, and whether it exists. One that does not gets a harmless address."""
+    """Return each slot's row or page, its place in that, and whether it exists. If not, its address is harmless."""
     exists = (slots >= 0) & (slots < cache.capacity)
     slots = slots * exists
     if cache.pages is not None:
@@ -83,14 +83,14 @@ def _addresses(cache: Cache, sequence: int, slots: Tensor) -> tuple[Tensor, Tens
     return stored * exists, slots % cache.k.shape[1], exists
 
 
-def _turned(x: Tensor, rotary: Rotary, slots: Tensor) -> Tensor:
+def _rotated(x: Tensor, rotary: Rotary, slots: Tensor) -> Tensor:
     pairs, known = rotary.cos.shape[1], ((slots >= 0) & (slots < len(rotary.cos)))
     exact = torch.promote_types(x.dtype, torch.float32)
     cos, sin = (t[slots * known].to(exact).where(known[..., None], torch.nan)[:, :, None] for t in rotary[:2])
     left, right = slice(0, pairs), slice(pairs, 2 * pairs)
     if rotary.interleaved:
         left, right = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    turned = x.clone(memory_format=torch.contiguous_format)
-    turned[..., left] = x[..., left] * cos - x[..., right] * sin
-    turned[..., right] = x[..., right] * cos + x[..., left] * sin
-    return turned
+    rotated = x.clone(memory_format=torch.contiguous_format)
+    rotated[..., left] = x[..., left] * cos - x[..., right] * sin
+    rotated[..., right] = x[..., right] * cos + x[..., left] * sin
+    return rotated

@@ -11,7 +11,7 @@ from longctx_kernels.runtime import wants_gradient
 
 
 def reach(causal: bool, window_size: Sequence[int]) -> tuple[int, int]:
-    """How many keys a query sees before its diagonal, and after it. A negative size is no limit."""
+    """Return how many keys a query sees before its diagonal, and after it. A negative size is no limit."""
     if len(window_size) != 2:
         raise ValueError(f"window_size must be (left, right), not {window_size}")
     before, after = (MAX_TOKENS if size < 0 else min(operator.index(size), MAX_TOKENS) for size in window_size)
@@ -23,7 +23,7 @@ def optional_softcap(softcap: float) -> float | None:
 
 
 def slopes_by_sequence(alibi_slopes: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
-    """[batch, heads], in float32."""
+    """Return the ALiBi slopes as [batch, heads], in float32."""
     if alibi_slopes is None:
         return None
     heads = q.shape[-2]
@@ -38,7 +38,7 @@ def slopes_by_sequence(alibi_slopes: Tensor | None, batch: int, q: Tensor) -> Te
 
 
 def indices(name: str, tensor: Tensor | None, batch: int, q: Tensor, ndim: int = 1) -> Tensor | None:
-    """An integer, or a row of them, for each sequence, as contiguous int32."""
+    """Check an integer, or a row of them, for each sequence, and return them as contiguous int32."""
     if tensor is None:
         return None
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
@@ -56,7 +56,7 @@ def check_batched(**tensors: Tensor) -> None:
 
 
 def unpacked(name: str, packed: Tensor, ndim: int) -> tuple[Tensor, ...]:
-    """`name` is "qkv" or "kv"."""
+    """Split a tensor that packs "qkv" or "kv", as `name` says."""
     if packed.ndim != ndim or packed.shape[-3] != len(name):
         tokens = "batch, tokens" if ndim == 5 else "tokens"
         raise ValueError(f"{name} must be [{tokens}, {len(name)}, heads, dim], not {list(packed.shape)}")
@@ -64,6 +64,6 @@ def unpacked(name: str, packed: Tensor, ndim: int) -> tuple[Tensor, ...]:
 
 
 def their_lse(lse: Tensor, batch_and_queries: Sequence[int] | None = None) -> Tensor:
-    """FlashAttention-2 gives +inf for a query that sees no key, and puts a batch before the heads."""
+    """Return the LSE as FlashAttention-2 does: +inf for a query that sees no key, and a batch before the heads."""
     lse = lse.masked_fill(lse == -torch.inf, torch.inf)
     return lse if batch_and_queries is None else lse.unflatten(1, batch_and_queries).transpose(0, 1).contiguous()

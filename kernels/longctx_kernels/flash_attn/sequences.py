@@ -37,7 +37,7 @@ def attend(
     options: FlashOptions,
     dense: Sequence[int] | None = None,
 ) -> Any:
-    """On [tokens, heads, dim]. Results take the shape of a batch if `dense` gives its sequences and queries."""
+    """Attend on [tokens, heads, dim]. Results take the shape of a batch if `dense` gives its sequences and queries."""
     spans = SequenceSpans(cu_q, cu_k, *reach(options.causal, options.window_size))
     ours = Options(
         scale=options.softmax_scale,
@@ -58,7 +58,7 @@ def attend(
 
 
 def gather_pages(k: Tensor, v: Tensor, pages: Tensor, cu_k: Tensor, longest: int) -> tuple[Tensor, Tensor]:
-    """Paged keys and values laid end to end, and then zeros up to a length that the host knows."""
+    """Return paged keys and values laid end to end, and then zeros up to a length that the host knows."""
     longest = min(longest, pages.shape[1] * k.shape[1])
     require((cu_k.diff() <= longest).all(), "a sequence has more keys than max_seqlen_k, or than its pages hold")
     key = torch.arange(len(pages) * longest, device=k.device)
@@ -73,7 +73,7 @@ def gather_pages(k: Tensor, v: Tensor, pages: Tensor, cu_k: Tensor, longest: int
 
 @torch.no_grad()
 def _signed_weights(call: AttentionCall, cu_q: Tensor, cu_k: Tensor, lse: Tensor) -> Tensor:
-    """[batch, heads, longest queries, longest keys], negative where dropped. For tests: it takes O(N^2) memory."""
+    """Return the weights as [batch, heads, longest queries, longest keys], negative where dropped, in O(N^2) memory."""
     assert call.seed is not None
     heads, ends = call.q.shape[1], torch.stack([cu_q, cu_k], 1)
     weights = call.q.new_zeros(len(ends) - 1, heads, *(ends.diff(dim=0).amax(0).tolist() if len(ends) > 1 else (0, 0)))

@@ -12,7 +12,7 @@ LEVELS = tl.constexpr(dropout.LEVELS)
 
 
 def modifier_arguments(problem: Problem) -> tuple[Any, ...]:
-    """A kernel's seed_ptr, dropped, slopes_ptr and diagonal_ptr. With None for a pointer, its code is left out."""
+    """Return a kernel's seed_ptr, dropped, slopes_ptr and diagonal_ptr. A pointer of None leaves its code out."""
     return problem.seed, dropout.levels_dropped(problem.dropout), problem.slopes, problem.diagonal
 
 
@@ -20,7 +20,7 @@ def modifier_arguments(problem: Problem) -> tuple[Any, ...]:
 def alibi(
     scores: tl.tensor, slopes: tl.tensor, distances: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr
 ) -> tl.tensor:
-    """For scores that are still short of `in_base_2`."""
+    """Add ALiBi's bias to scores that `in_base_2` has not yet scaled."""
     return scores - slopes / (scale if SOFTCAP is None else SOFTCAP) * tl.abs(distances).to(tl.float32)
 
 
@@ -39,7 +39,7 @@ def with_bias(
 def dropout_factors(
     seed_ptr: tl.tensor, dropped: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
-    """0 for a weight that is dropped, and for the others what keeps the mean."""
+    """Return 0 for a weight that is dropped, and for the others the factor that keeps the mean."""
     factors = 1.0
     if seed_ptr is not None:
         of_rows = _mix(_mix(_mix(tl.load(seed_ptr)) ^ head) ^ queries)
