@@ -287,3 +287,9 @@ def test_random_traces_of_awkward_text(name):
         assert not re.search(
             r"response:|to=assistant|<tool_response>", re.sub("|".join(map(re.escape, special)), "", learned)
         )
+
+
+def test_a_header_that_numbers_its_turn_is_no_target():
+    template = "{% for m in messages %}<|who|>{{ m.role }} {{ loop.index }}:{{ m.content }}<|over|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|who|>assistant {{ messages | length + 1 }}:{% endif %}"
+    assert trained(byte_tokenizer(template), [user(1), answer(1, content="7")] * 6) == ["7<|over|>"] * 6

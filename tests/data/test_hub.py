@@ -69,3 +69,5 @@ def test_held_out_rows_are_not_trained_on(hub, split, held_out, overlap):
     else:
         trained = texts(read(english(split=split), eval_dataset=english(split=held_out), **BODY))
         assert set(trained).isdisjoint(texts(read(english(split=held_out), **BODY)))
+        hub.is_reachable = False
+        assert texts(read(english(split=split), eval_dataset=english(split=held_out), **BODY)) == trained

@@ -110,6 +110,7 @@ class _Renderer:
         layout, text, targets, adds_reasoning = rendering or self._as_rendered(layout)
         self._accountant.count(layout, notes)
         notes[Note(Topic.RENDERED, "reasoning")] += adds_reasoning
+        notes[remark("last turns whose reasoning the chat template drops, and longctx puts back")] += adds_reasoning
         cut = len(messages) - len(layout.messages)
         notes[remark("messages after the last target, which are cut so that its reasoning trains")] += cut
 

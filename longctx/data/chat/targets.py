@@ -6,6 +6,7 @@ the generation prompt would end, and goes on through the first token at which it
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -111,6 +112,9 @@ class TurnFinder:
         for prompt in prompts:
             if text.startswith(prompt, start):
                 return start + len(prompt)
+        for prompt in prompts:  # a header may number its turn, and the prompts are of a shortened conversation
+            if numbered := re.compile(re.sub("[0-9]+", "[0-9]+", re.escape(prompt))).match(text, start, limit):
+                return numbered.end()
         return start + len(self._grammar.shared_start(prompts[0], text[start:limit]))
 
     def _settings(self, setting: Setting) -> Iterator[Setting]:

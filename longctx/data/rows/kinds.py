@@ -229,7 +229,8 @@ def _pop_turn_mask(row: JsonObject, turns: Any) -> list[bool] | None:
 def _pop_row_flag(row: JsonObject, notes: Notes) -> bool:
     """Remove the flags that speak of the whole row, and return whether to train it."""
     for name in sorted(row.keys() & FLAGS):
-        if name != "loss" and (flag := as_flag(row[name])) is not None:  # a row's `loss` is a measurement
+        is_measured = name == "loss" and isinstance(row[name], float)
+        if not is_measured and (flag := as_flag(row[name])) is not None:
             del row[name]
             if flag != FLAGS[name]:
                 notes[remark(f"rows that {name!r} keeps from training")] += 1

@@ -4,8 +4,8 @@ The Hub is asked only which commit a name means, and for rows that are not token
 that a dataset whose tokens are cached needs no network.
 """
 
+import contextlib
 import datetime
-import functools
 import hashlib
 import json
 import re
@@ -73,7 +73,6 @@ class Hub:
         """Return whether the two share rows, as `train` and `train[:100]` do."""
         if (self.source.path, self.pin["subset"]) != (other.source.path, other.pin["subset"]):
             return False
-        size_of = functools.cache(lambda split: len(self._rows(split)))
         for one in map(_SLICE.fullmatch, self.split.replace(" ", "").split("+")):
             for two in map(_SLICE.fullmatch, other.split.replace(" ", "").split("+")):
                 if one and two and "all" in (one[1], two[1]):
@@ -82,14 +81,24 @@ class Hub:
                     continue
                 if self._streaming or not any(one.groups()[1:]) or not any(two.groups()[1:]):  # a stream has no slices
                     return True
-                first, second = (_rows_of(part, size_of(one[1])) for part in (one, two))
+                first, second = (_rows_of(part, self._size_of(one[1])) for part in (one, two))
                 if max(first.start, second.start) < min(first.stop, second.stop):
                     return True
         return False
 
+    def _size_of(self, split: str) -> int:
+        """Return the number of rows in a split, which is kept so that it is known offline."""
+        file = _kept(f"{self.name} {self.pin['commit']} {split}")
+        with contextlib.suppress(OSError, ValueError):
+            return int(file.read_bytes())
+        size = len(self._rows(split))
+        with _locked(file):
+            atomic.write(file, str(size).encode())
+        return size
+
     def _resolve(self) -> Pin:
         """Return the commit that the name means now or, if the Hub does not answer, the one that it last meant."""
-        file = cache.root() / "hub" / f"{hashlib.sha256(self.name.encode()).hexdigest()[:32]}.json"
+        file = _kept(self.name)
         known, revision = _read_pin(file), self.source.revision
         if known and known["commit"] == revision:
             return known
@@ -108,8 +117,7 @@ class Hub:
         self._builder = builder
         if known and known["commit"] == builder.hash:
             return known
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(file.with_suffix(".lock")):  # all ranks must get one date
+        with _locked(file):  # all ranks must get one date
             if not (known := _read_pin(file)) or known["commit"] != builder.hash:
                 now = datetime.datetime.now().isoformat(timespec="seconds")
                 known = Pin(commit=str(builder.hash), subset=builder.config.name, date=now)
@@ -137,6 +145,16 @@ class Hub:
 def _is_from_the_librarys_cache(builder: datasets.DatasetBuilder) -> bool:
     """Return whether `datasets` has fallen back on its newest copy, which may be of any revision."""
     return type(builder).__name__ == "Cache"
+
+
+def _kept(question: str) -> Path:
+    """Return the file that keeps the Hub's last answer to a question."""
+    return cache.root() / "hub" / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.json"
+
+
+def _locked(file: Path) -> filelock.BaseFileLock:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(file.with_suffix(".lock"))
 
 
 def _read_pin(file: Path) -> Pin | None:
