@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from longctx.hf.patch import patch, register, unpatch
     from longctx.hf.sharding import SequenceParallel
+    from longctx.models.inference import load_adapter
 
-__all__ = ["SequenceParallel", "patch", "register", "unpatch"]
+__all__ = ["SequenceParallel", "load_adapter", "patch", "register", "unpatch"]
+
+_MODULES = {"SequenceParallel": "hf.sharding", "load_adapter": "models.inference"}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `longctx --help` does not wait for torch."""
     if name in __all__:
-        return getattr(
-            importlib.import_module("longctx.hf.sharding" if name == "SequenceParallel" else "longctx.hf.patch"), name
-        )
+        return getattr(importlib.import_module(f"longctx.{_MODULES.get(name, 'hf.patch')}"), name)
     raise AttributeError(f"module 'longctx' has no attribute {name!r}")

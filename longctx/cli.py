@@ -38,6 +38,8 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     flags = {name: value for name, value in vars(arguments).items() if name in KEYS}
     flags |= {name: value[0] for name, value in flags.items() if isinstance(value, list) and len(value) == 1}
+    if arguments.command == "eval" and not arguments.recipe and "resume_from_checkpoint" in flags:
+        flags.setdefault("model_name_or_path", str(flags["resume_from_checkpoint"]))  # a checkpoint names its own base
     recipe = load_recipe(arguments.recipe, flags)
     if arguments.recipe == "quickstart" and arguments.command != "plan" and not Path("quickstart").is_file():
         import torch
@@ -77,6 +79,19 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
     return train(recipe)
 
 
+def _export(arguments: argparse.Namespace) -> int:
+    from longctx.train.export import export_checkpoint
+
+    export_checkpoint(
+        Path(arguments.checkpoint).expanduser(),
+        Path(arguments.output_dir).expanduser(),
+        arguments.model_name_or_path,
+        overwrite=arguments.overwrite_output_dir,
+        trust_remote_code=arguments.trust_remote_code,
+    )
+    return 0
+
+
 def _list_recipes(_: argparse.Namespace) -> int:
     for name, path in shipped_recipes().items():
         summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
@@ -93,7 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="longctx", description="Train Hugging Face language models on long documents.")
     parser.add_argument("--version", action="version", version=_version())
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
-    commands = parser.add_subparsers(dest="command", metavar="{train,plan,data,eval,check,recipes}", required=True)
+    commands = parser.add_subparsers(
+        dest="command", metavar="{train,plan,data,eval,export,check,recipes}", required=True
+    )
     purposes = {
         "train": "fine-tune a model",
         "plan": "show a recipe's memory and speed, without weights or a GPU",
@@ -104,6 +121,18 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose in purposes.items():
         usage = f"longctx {name} [RECIPE] [--key value ...]"
         _add_recipe_arguments(commands.add_parser(name, help=purpose, usage=usage, allow_abbrev=False))
+    export = commands.add_parser("export", help="write the model in a checkpoint", allow_abbrev=False)
+    export.set_defaults(run=_export)
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint's folder, such as runs/x/checkpoint-500")
+    for name, purpose, options in (
+        ("output_dir", "where final/ and adapter/ go", {"metavar": "DIR"}),
+        ("model_name_or_path", "where the run's base is, if it has moved", {"metavar": "MODEL"}),
+        ("overwrite_output_dir", "replace an earlier export there", {"action": "store_true"}),
+        ("trust_remote_code", KEYS["trust_remote_code"].metadata["help"], {"action": "store_true"}),
+    ):
+        export.add_argument(
+            f"--{name}", f"--{name.replace('_', '-')}", help=purpose, required=name == "output_dir", **options
+        )
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_list_recipes)
     return parser
 

@@ -32,10 +32,18 @@ def text_decoder(model: Any) -> Any:
     `get_decoder` goes by attribute names, and in some families finds the head, or the model with its head.
     """
     decoder = model.get_decoder()
+    if isinstance(decoder, PreTrainedModel) and decoder is not model and decoder.get_output_embeddings() is not None:
+        return text_decoder(decoder)  # a wrapper around a whole causal LM
     if isinstance(decoder, PreTrainedModel) and (decoder is not model or model.get_output_embeddings() is None):
         return decoder
     backbones = [child for child in model.children() if isinstance(child, PreTrainedModel)]
     return backbones[0] if len(backbones) == 1 else None
+
+
+def output_head(model: Any) -> Any:
+    """Return the module that makes the logits, or None. A wrapper around a whole causal LM may not know of it."""
+    head, decoder = model.get_output_embeddings(), model.get_decoder()
+    return decoder.get_output_embeddings() if head is None and isinstance(decoder, PreTrainedModel) else head
 
 
 def decoder_layers(decoder: nn.Module) -> list[Any]:

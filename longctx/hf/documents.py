@@ -83,8 +83,8 @@ class Documents(NamedTuple):
 
 
 def text_positions(position_ids: Tensor) -> Tensor:
-    """Return the positions as [batch or 1, tokens]. Multimodal RoPE has several axes, which agree on text."""
-    return position_ids[0] if position_ids.ndim == 3 else torch.atleast_2d(position_ids)
+    """Return whole positions, [batch or 1, tokens]. Multimodal RoPE has several axes, which agree on text."""
+    return (position_ids[0] if position_ids.ndim == 3 else torch.atleast_2d(position_ids)).long()
 
 
 def _columns(rows: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from longctx.hf.decoder import text_decoder
+from longctx.hf.decoder import output_head, text_decoder
 from longctx.hf.shapes import attention_width, experts_per_token, layer_configs
 
 
@@ -14,7 +14,7 @@ class ModelFlops:
     """Called with the lengths of a step's documents, it returns that step's FLOPs."""
 
     def __init__(self, model: Any) -> None:
-        decoder, head = text_decoder(model), model.get_output_embeddings()
+        decoder, head = text_decoder(model), output_head(model)
         config = decoder.config
         tables = [decoder.get_input_embeddings(), *(m for m in decoder.modules() if isinstance(m, nn.Embedding))]
         lookups = {p for table in tables for p in table.parameters()}

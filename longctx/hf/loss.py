@@ -16,23 +16,33 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from longctx.hf.decoder import output_head
 from longctx.hf.documents import Documents
 from longctx.hf.masks import real_tokens
 from longctx.hf.overrides import Forward, by_name, is_plain_linear
 from longctx.hf.scores import TokenScores
+from longctx.hf.token_rows import HeadWithRowDeltas, row_deltas_of
 from longctx_kernels.layers.cross_entropy import IGNORE, LogitMap, head_cross_entropy, linear_cross_entropy
 from longctx_kernels.runtime import say_once
 
+_LINEAR_HEADS = (nn.Linear, HeadWithRowDeltas)
 _NOT_TEXT = ("pixel_values", "image_embeds", "image_features", "input_features", "mm_encoder_outputs")
 
 
 def refuse_images(model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
-    """The forward of a multimodal wrapper."""
+    """Run a multimodal wrapper's forward, unless it is given anything but text."""
     arguments = by_name(model, args, kwargs)
     for name, value in arguments.items():
         if name.startswith(_NOT_TEXT) and value is not None and not (isinstance(value, dict) and not value):
             raise NotImplementedError(f"longctx patches text only, and was given images or audio ({name})")
     return stock(**arguments)
+
+
+def text_only_forward(model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+    """The forward of the module that joins a wrapper's towers to its decoder."""
+    # In training, some insist on being told which tokens are images. Their submodules keep their own mode.
+    with _swapped(vars(model), "training", False):
+        return refuse_images(model, stock, *args, **kwargs)
 
 
 @torch.compiler.disable
@@ -57,7 +67,7 @@ def causal_lm_forward(model: Any, stock: Forward, *args: Any, return_logits: boo
         )
     as_dict = model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
     arguments |= {"labels": targets, "return_dict": True, "use_cache": bool(arguments.get("use_cache"))}
-    loss = _Loss(model.get_output_embeddings(), model.loss_function, targets, items, scores)
+    loss = _Loss(output_head(model), model.loss_function, targets, items, scores)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_swapped(vars(model), "_loss_function", loss))
         if not return_logits:
@@ -117,12 +127,13 @@ class _Loss:
 
         def fused(hidden: Tensor) -> Tensor:
             if self.scores is not None:
-                return scored(self.scores, hidden, functools.partial(nn.Linear.forward, self.head))
-            return linear_cross_entropy(hidden, self.head.weight, self.head.bias, targets, logit_map)
+                return scored(self.scores, hidden, functools.partial(type(self.head).forward, self.head))
+            rows = row_deltas_of(self.head) if isinstance(self.head, HeadWithRowDeltas) else None
+            return linear_cross_entropy(hidden, self.head.weight, self.head.bias, targets, logit_map, rows)
 
-        if is_plain_linear(self.head):
+        if is_plain_linear(self.head, _LINEAR_HEADS):
             total = fused(hidden)
-        elif type(self.head) is nn.Linear and hasattr(self.head.weight, "ds_id"):
+        elif type(self.head) in _LINEAR_HEADS and hasattr(self.head.weight, "ds_id"):
             # ZeRO-3 gathers the weight for each call of the head, so all ranks must make exactly one.
             with _swapped(vars(self.head), "forward", fused):
                 total = self.head(hidden)

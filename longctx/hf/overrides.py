@@ -54,15 +54,15 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def sole_replacement(module: nn.Module) -> Forward | None:
     """Return our replacement of the forward, if calling `module` runs nothing else: no hook and no other wrapper."""
-    if getattr(module.forward, "__func__", None) is not _dispatcher(type(module), "forward") or _has_hooks(module):
+    if getattr(module.forward, "__func__", None) is not _dispatcher(module.__class__, "forward") or _has_hooks(module):
         return None
     state = vars(module)[_STATE]["forward"]
     return state.replacement if state.earlier is None else None
 
 
-def is_plain_linear(module: nn.Module) -> bool:
+def is_plain_linear(module: nn.Module, kinds: tuple[type, ...] = (nn.Linear,)) -> bool:
     """Return whether calling `module` is no more than a product with its weight. Hooks may gather or move that."""
-    plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    plain = type(module) in kinds and type(module.weight) is nn.Parameter
     return plain and not has_own_forward(module) and not _has_hooks(module)
 
 

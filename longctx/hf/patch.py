@@ -7,10 +7,10 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from longctx.hf.attention import NAME, attend
-from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers, text_decoder
+from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers, output_head, text_decoder
 from longctx.hf.fp8 import fp8_candidates, use_fp8
 from longctx.hf.fusion import fuse
-from longctx.hf.loss import causal_lm_forward, refuse_images
+from longctx.hf.loss import causal_lm_forward, text_only_forward
 from longctx.hf.masks import describe_mask
 from longctx.hf.overrides import override, restore
 from longctx.hf.rotary import RotaryForward, is_rotary, length_dependent_from
@@ -51,7 +51,7 @@ def patch(
     check_backend_name(attention_backend)
     inner = _transformers_model(model)
     decoder = text_decoder(inner)
-    _check_patchable(inner, decoder)
+    check_patchable(inner)
     layers = decoder_layers(decoder)
     fp8_linears = fp8_candidates(layers) if fp8_linear else []
     register()
@@ -88,10 +88,10 @@ def patch(
     if per_document and hasattr(inner, "generate"):
         override(inner, rotary.generate, "generate")
     if inner.base_model not in (inner, decoder):
-        override(inner.base_model, refuse_images)
+        override(inner.base_model, text_only_forward)
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         override(model, refuse_packed_prompt_learning)
-    if inner.get_output_embeddings() is not None:
+    if output_head(inner) is not None:
         override(inner, causal_lm_forward)
     return model
 
@@ -114,7 +114,9 @@ def _transformers_model(model: nn.Module) -> Any:
     raise ValueError(f"longctx patches transformers models, and a {type(model).__name__} neither is nor holds one")
 
 
-def _check_patchable(model: Any, decoder: Any) -> None:
+def check_patchable(model: PreTrainedModel) -> None:
+    """Raise NotImplementedError, with the reason, if `patch` cannot make this model exact."""
+    decoder = text_decoder(model)
     parameters = {} if decoder is None else inspect.signature(type(decoder).forward).parameters
     # An encoder that can also decode, as BERT can, has `is_decoder`, and may count positions from elsewhere than 0.
     if getattr(model.config, "is_encoder_decoder", False) or (

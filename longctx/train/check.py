@@ -1,6 +1,5 @@
 """`longctx check`: one step of a recipe's own set-up on a shrunken model, against the stock model in one process."""
 
-import copy
 import dataclasses
 import json
 import tempfile
@@ -10,18 +9,22 @@ from typing import Any
 import torch
 from safetensors.torch import save_model
 from torch import Tensor
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import set_seed
 
 from longctx.config import Recipe, Source, UserError
-from longctx.data.corpus import Corpus, Enough
+from longctx.data.corpus import Corpus
 from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.data.sources import Files
 from longctx.data.steps import Steps
 from longctx.hf.decoder import follow_plan
 from longctx.hf.layer_plan import LayerPlan
-from longctx.hf.loading import attention_backend, load_config, make_trainable, rehearse
-from longctx.hf.shrink import shrunken
+from longctx.models.building import build_model
+from longctx.models.loading import attention_backends, dry_run
+from longctx.models.lora import make_trainable
+from longctx.models.repository import GENERATION_CONFIG, Repository
+from longctx.models.shrink import shrunken
+from longctx.models.spec import ModelSpec, describe_model
 from longctx.train.engines import Engine, engine_class
 from longctx.train.plan.fit import wanted_by
 from longctx.train.settings import resolved
@@ -34,21 +37,18 @@ LEARNING_RATE = 1024.0
 
 
 def check(recipe: Recipe) -> None:
-    recipe = resolved(recipe)
-    config = load_config(recipe)
-    wanted = wanted_by(recipe, rehearse(recipe, config))
-    with World(recipe, config) as world, tempfile.TemporaryDirectory() as folder:
+    recipe, spec = describe_model(resolved(recipe))
+    wanted = wanted_by(recipe, dry_run(recipe, spec))
+    with World(recipe, spec.config) as world, tempfile.TemporaryDirectory() as folder:
         if recipe.fp8_attention or recipe.fp8_linear or recipe.load_in_4bit:
             world.accelerator.print("FP8 and 4 bits are off for this check, since their rounding would hide a fault.")
-        config = shrunken(config)
-        vocab = config.get_text_config().vocab_size
+        spec = ModelSpec(shrunken(spec.config), Repository(folder), lora=spec.lora)
+        config, vocab = spec.config, spec.vocab_size
         set_seed(recipe.seed)  # every rank writes the same model and rows for itself
-        stock = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=recipe.trust_remote_code
-        )
-        config.save_pretrained(folder)
+        stock = build_model(recipe, config)
+        Path(folder, GENERATION_CONFIG).write_text("{}")
         # Not save_pretrained, which writes on rank 0 alone.
-        save_model(stock.to(getattr(torch, str(recipe.dtype))), f"{folder}/model.safetensors", {"format": "pt"})
+        save_model(stock, f"{folder}/model.safetensors", {"format": "pt"})
         recipe = dataclasses.replace(
             recipe, model_name_or_path=folder, random_init=False, max_length=min(recipe.max_length, ROW), max_steps=1,
             optim="sgd", weight_decay=0.0, max_grad_norm=0.0, lora_dropout=0.0, fp8_attention=False, fp8_linear=False,
@@ -59,20 +59,20 @@ def check(recipe: Recipe) -> None:
         file = Path(folder, "rows.jsonl")
         file.write_text("".join(json.dumps({"input_ids": document.tolist()}) + "\n" for document in documents))
         encoder = Encoder(None, vocab, recipe.max_length, "error")
-        mix = Mix([Corpus(Files(Source(path="random documents"), [file]), encoder, Enough(), folder)], recipe)
+        mix = Mix([Corpus(Files(Source(path="random documents"), [file]), encoder, cache_dir=folder)], recipe)
         (step,) = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
 
-        engine = engine_class(recipe)(recipe, copy.deepcopy(config), world)
+        engine = engine_class(recipe)(recipe, spec, world)
         follow_plan(engine.model, LayerPlan(bool(wanted.kept), 0, bool(wanted.recomputed), wanted.mlp_tiles or 1))
         before = _weights(engine)
         loss = engine.take(step, LEARNING_RATE)["loss"]
         after = _weights(engine)
         if world.is_main:
             gradients = {name: (before[name] - after[name]) / LEARNING_RATE for name in before}
-            stock = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=recipe.trust_remote_code
+            stock = type(stock).from_pretrained(
+                folder, config=stock.config, dtype=torch.float32, attn_implementation="eager"
             )
-            stock = make_trainable(stock, recipe)
+            stock = make_trainable(stock, recipe, spec).eval()
             stock.load_state_dict(before, strict=False)
             used = [torch.tensor(mix[document].input_ids).long() for document in step.documents.tolist()]
             _report(recipe, config, world, (loss, gradients), _each_alone(stock, used))
@@ -110,7 +110,9 @@ def _report(
     gradient_error = norm([got[1][name] - exact for name, exact in want[1].items()]) / norm(list(want[1].values()))
     errors = abs(got[0] - want[0]) / want[0], gradient_error.item()
     limits = LIMITS[str(recipe.dtype)]
-    print(f"engine {recipe.engine}, {recipe.dtype}, attention backend {attention_backend(recipe, config)}")
+    print(
+        f"engine {recipe.engine}, {recipe.dtype}, attention backend {' and '.join(attention_backends(recipe, config))}"
+    )
     print(world.parallel)
     print(f"loss {got[0]:.6f} against {want[0]:.6f}: relative difference {errors[0]:.1e}, at most {limits[0]:.0e}")
     print(f"gradient: relative difference {errors[1]:.1e}, at most {limits[1]:.0e}")

@@ -7,11 +7,12 @@ import contextlib
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -72,26 +73,35 @@ def looks_whole(folder: Path) -> bool:
 class SavedTensors(contextlib.ExitStack):
     """A checkpoint's tensors, open for reading any of their rows."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, manifest: dict[str, Any], rename: Callable[[str], str] = str) -> None:
+        """`rename` gives the name that a weight of the checkpoint has now."""
         super().__init__()
         self._folder = folder
         self._pieces: defaultdict[str, list[Any]] = defaultdict(list)
         for name in sorted(name for name in manifest["files"] if name.endswith(".safetensors")):
             file = self.enter_context(safe_open(folder / name, "pt"))
             for key in file.keys():  # noqa: SIM118 (it is no dict)
-                self._pieces[key].append(file.get_slice(key))
+                part, _, weight = key.partition("/")
+                self._pieces[f"{part}/{rename(weight)}"].append(file.get_slice(key))
 
-    def require(self, shapes: dict[str, list[int]]) -> None:
-        saved = {
+    def shapes(self) -> dict[str, list[int]]:
+        return {
             key: [sum(piece.get_shape()[0] for piece in pieces), *pieces[0].get_shape()[1:]]
             for key, pieces in self._pieces.items()
         }
+
+    def require(self, shapes: dict[str, list[int]], prefix: str = "") -> None:
+        """Raise unless the tensors whose keys start with `prefix` are exactly these."""
+        saved = {key: shape for key, shape in self.shapes().items() if key.startswith(prefix)}
         for key in sorted(saved.keys() | shapes.keys(), reverse=True):
             if saved.get(key) != shapes.get(key):
                 raise UserError(
                     f"{self._folder} is of another model: {key} is {saved.get(key, 'missing')} there, "
                     f"and {shapes.get(key, 'missing')} here"
                 )
+
+    def read(self, key: str) -> Tensor:
+        return torch.cat([piece[:] for piece in self._pieces[key]])
 
     def read_into(self, key: str, first: int, rows: Tensor) -> None:
         for piece in self._pieces[key]:

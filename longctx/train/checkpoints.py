@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 from longctx import atomic
 from longctx.config import Recipe, UserError
-from longctx.ownership import MANIFEST, METRICS
+from longctx.models.export.exporter import Exporter
+from longctx.models.spec import ModelSpec
+from longctx.models.vocabulary import Vocabulary
+from longctx.ownership import MANIFEST, METRICS, MODEL_FILES
 from longctx.train import checkpoint_format as files
-from longctx.train.continuity import refuse_changes
+from longctx.train.continuity import is_same_run, refuse_changes
 from longctx.train.engines import Engine
 from longctx.train.output import RunFolder
 from longctx.train.progress import say
+from longctx.train.saved_model import current_name, has_same_base, model_record, recorded_vocabulary
 from longctx.train.world import World
 
 
@@ -25,6 +29,7 @@ class Checkpoints:
     def __init__(self, recipe: Recipe, run: RunFolder, world: World, identity: dict[str, Any]) -> None:
         self._recipe, self._run, self._world, self._identity = recipe, run, world, identity
         self._damaged: list[Path] = []
+        self._model: dict[str, Any] | None = None  # made when it is first needed, as it may read the whole base
         self._start = self._choose()
         self.done: int = self._start.manifest["step"] if self._start else 0  # steps, before this process
         self._in_place = self._start is not None and self._start.folder.resolve().parent == run.path.resolve()
@@ -32,18 +37,22 @@ class Checkpoints:
         if self._start:
             refuse_changes(self._start.folder, self.done, self._start.manifest["identity"], identity, recipe)
 
+    def vocabulary(self, spec: ModelSpec) -> Vocabulary | None:
+        """Return the vocabulary of the run that is resumed, or None for a new run."""
+        return self._start and recorded_vocabulary(self._start.manifest, spec)
+
     def restore(self, engine: Engine) -> None:
         if self._start is None:
             return
-        folder, manifest = self._start
-        with files.SavedTensors(folder, manifest) as saved:
+        (folder, manifest), rename = self._start, current_name(engine.model)
+        with files.SavedTensors(folder, manifest, rename) as saved:
             saved.require(engine.state_shapes())
-            if engine.frozen_checksum != manifest["frozen_checksum"]:
+            if not has_same_base(manifest, engine.spec, engine.frozen_checksums.__iter__):
                 raise UserError(
                     f"cannot go on from {folder}: the model's frozen weights are not those that it was trained on"
                     + (", as random_init draws others on another set-up" if self._recipe.random_init else "")
                 )
-            engine.restore(saved.read_into, manifest["updates"])
+            engine.restore(saved.read_into, {rename(name): count for name, count in manifest["updates"].items()})
         self._world.accelerator.print(f"Going on from {folder}")
 
     def rewind_folder(self) -> None:
@@ -61,14 +70,17 @@ class Checkpoints:
                 _set_aside(folder, "superseded")
         self._run.begin(self.done, metrics)
 
-    def save(self, step: int, engine: Engine) -> None:
+    def save(self, step: int, engine: Engine, exporter: Exporter) -> None:
         world, folder = self._world, self._run.checkpoint(step)
+        if world.is_main and self._model is None:
+            self._model = model_record(exporter)
         manifest = {
             "step": step,
             "run_id": self.run_id,
             "start": self._how_started(),
             "identity": self._identity,
-            "frozen_checksum": engine.frozen_checksum,
+            "model": self._model,
+            "frozen_checksum": engine.frozen_checksums[0],
             "updates": engine.updates(step),
         }
         try:
@@ -80,6 +92,7 @@ class Checkpoints:
                     entries |= files.write_file(
                         atomic.partial(folder) / METRICS, (self._run.path / METRICS).read_bytes()
                     )
+                    entries |= files.write_file(atomic.partial(folder) / MODEL_FILES, exporter.files)
                     files.write_manifest(atomic.partial(folder), manifest | {"files": entries})
         except atomic.WriteError as error:
             raise UserError(f"{error}. The checkpoints before it are whole") from None
@@ -122,7 +135,7 @@ class Checkpoints:
         return {name: getattr(self._recipe, name) for name in ("resume_from_checkpoint", "overwrite_output_dir")}
 
     def _is_by_this_command(self, manifest: dict[str, Any]) -> bool:
-        return manifest["start"] == self._how_started() and manifest["identity"] == self._identity
+        return manifest["start"] == self._how_started() and is_same_run(manifest["identity"], self._identity)
 
     def _damaged_file(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
         world = self._world

@@ -2,33 +2,22 @@
 
 import math
 import os
-from typing import Any
-
-from transformers import GenerationConfig
 
 from longctx.config import Recipe, as_list
 from longctx.data import report
 from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.data.sources import Files, Hub, Pins, find_sources
-from longctx.hf.loading import load_config, model_source
-from longctx.hf.tokenizer import load_tokenizer
+from longctx.models.spec import ModelSpec, describe_model
+from longctx.models.tokenizer import load_tokenizer
 
 
-def load_encoder(recipe: Recipe, config: Any) -> Encoder:
-    tokenizer = load_tokenizer(recipe)
-    vocab_size = max(config.get_text_config().vocab_size, len(tokenizer or ()))  # the embedding grows to the tokenizer
-    stop_ids = _stop_ids(model_source(recipe)) if tokenizer and tokenizer.chat_template else []
+def load_encoder(recipe: Recipe, spec: ModelSpec) -> Encoder:
+    tokenizer = load_tokenizer(recipe, spec)
+    vocab_size = max(spec.vocab_size, len(tokenizer or ()))  # the embedding grows to the tokenizer
+    stop_ids = as_list(spec.generation_settings().get("eos_token_id")) if tokenizer and tokenizer.chat_template else []
     markup = [*as_list(recipe.add_tokens), *as_list(recipe.add_special_tokens)]
     return Encoder(tokenizer, vocab_size, recipe.max_length, recipe.overlong, stop_ids, markup)
-
-
-def _stop_ids(model: str) -> list[int]:
-    """Return the tokens at which the model's generation config stops, which tell where a template ends a turn."""
-    try:
-        return as_list(GenerationConfig.from_pretrained(model).eos_token_id)
-    except (OSError, ValueError):  # it has none
-        return []
 
 
 def find_data(recipe: Recipe, pins: Pins | None = None) -> tuple[list[Files | Hub], list[Files | Hub]]:
@@ -49,6 +38,6 @@ def training_data(found: list[Files | Hub], encoder: Encoder, recipe: Recipe) ->
 def show_data(recipe: Recipe) -> None:
     """Run `longctx data`, which also fills the cache that training and evaluation read."""
     found, held_out = find_data(recipe)
-    encoder = load_encoder(recipe, load_config(recipe, may_exceed=True))
+    encoder = load_encoder(*describe_model(recipe, may_exceed=True))
     mix = training_data(found, encoder, recipe)
     report.show(mix, encoder, Mix.read(held_out, encoder, recipe) if held_out else None)

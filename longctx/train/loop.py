@@ -4,18 +4,18 @@ import sys
 
 from longctx.config import Recipe, UserError
 from longctx.data import report
-from longctx.data.sources import find_sources
 from longctx.data.steps import Steps
 from longctx.eval.suite import Suite, headline, write_results
 from longctx.hf.decoder import follow_plan
-from longctx.hf.export import export
 from longctx.hf.flops import ModelFlops
-from longctx.hf.loading import load_config, rehearse
+from longctx.models.loading import dry_run
+from longctx.models.spec import describe_model
 from longctx.train.checkpoints import Checkpoints
-from longctx.train.continuity import identity
+from longctx.train.continuity import identity, pins_to_resume
 from longctx.train.engines import Engine, engine_class
-from longctx.train.inputs import load_encoder, training_data
+from longctx.train.inputs import find_data, load_encoder, training_data
 from longctx.train.metrics import Meter
+from longctx.train.model_setup import export_from_engine, set_up_model
 from longctx.train.optimizer import schedule
 from longctx.train.output import RunFolder
 from longctx.train.plan.training import TrainingPlan
@@ -30,27 +30,29 @@ def train(recipe: Recipe) -> int:
     """Run a recipe, or resume it, and return the exit status."""
     recipe = resolved(recipe)
     with Stopper(recipe) as stopper, RunFolder(recipe) as folder, Trackers(recipe) as trackers:
-        found = find_sources(recipe)
-        held_out = find_sources(recipe, "eval_dataset") if recipe.eval_dataset else []
-        config = load_config(recipe)
-        weightless = rehearse(recipe, config)
-        flops, plan = ModelFlops(weightless), TrainingPlan(recipe, config, weightless)
+        found, held_out = find_data(recipe, pins_to_resume(recipe, folder.checkpoints().values(), folder.is_unfinished))
+        recipe, spec = describe_model(recipe)
+        weightless = dry_run(recipe, spec)
+        flops, plan = ModelFlops(weightless), TrainingPlan(recipe, spec, weightless)
 
-        with World(recipe, config) as world:  # joined before any slow reading, which no time-out then covers
+        with World(recipe, spec.config) as world:  # joined before any slow reading, which no time-out then covers
             if world.is_main:
-                folder.check_exports()
-            encoder = load_encoder(recipe, config)
+                folder.check_exports(has_adapter=recipe.lora_r is not None)
+            encoder = load_encoder(recipe, spec)
             suite = Suite(recipe, held_out, encoder) if held_out or recipe.eval_steps else None
             mix = training_data(found, encoder, recipe)
             steps = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
             world.accelerator.print(_introduction(recipe, steps, suite, world))
-            checkpoints = Checkpoints(recipe, folder, world, identity(recipe, config, steps))
+            checkpoints = Checkpoints(recipe, folder, world, identity(recipe, spec.config, steps, held_out))
             evaluated = _evaluated_steps(recipe, checkpoints.done, len(steps)) if suite else set()
             if world.is_main:
                 folder.check_steps(range(checkpoints.done + 1, len(steps) + 1), evaluated)
             layers = plan.agreed(world)
-            engine = engine_class(recipe)(recipe, config, world)
+            exporter, initial_weights = set_up_model(recipe, spec, encoder, mix, checkpoints.vocabulary(spec), world)
+            engine = engine_class(recipe)(recipe, exporter.spec, world)
             follow_plan(engine.model, layers)
+            if initial_weights and not checkpoints.done:
+                engine.set_weights(initial_weights)
             checkpoints.restore(engine)
 
             stopper.training_begins()
@@ -72,7 +74,7 @@ def train(recipe: Recipe) -> int:
                     verdict = stopper.after(step.number, world)
                     if verdict.save:
                         with meter.paused():
-                            checkpoints.save(step.number, engine)
+                            checkpoints.save(step.number, engine, exporter)
                     if verdict.stop and step.number < len(steps):
                         if world.is_main:
                             say(f"Saved {folder.checkpoint(step.number)}; the same command goes on.")
@@ -81,11 +83,7 @@ def train(recipe: Recipe) -> int:
             if world.is_main and checkpoints.done == len(steps):  # only the export was left
                 checkpoints.rewind_folder()
             if recipe.save_final:
-                engine.check_finite()
-            if recipe.save_final and (model := engine.whole_model()) is not None:
-                stop_token = encoder.chat.stop_token if any(corpus.has_chat for corpus in mix.corpora) else None
-                export(model, encoder.tokenizer, engine.dtype, folder.path, stop_token)
-                say(f"The trained model is in {folder.path / 'final'}")
+                export_from_engine(exporter, engine, folder, checkpoints, len(steps))
             if world.is_main:
                 folder.finish()
             world.wait()  # a torchrun whose ranks have left gives up on the others, and may take the store with it

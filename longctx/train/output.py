@@ -43,10 +43,10 @@ class RunFolder(contextlib.ExitStack):
     def is_unfinished(self) -> bool:
         return (self.path / UNFINISHED).exists()
 
-    def check_exports(self) -> None:
+    def check_exports(self, has_adapter: bool) -> None:
         """Refuse a run whose model or trackers would have no place. It reads an earlier model, so one rank calls it."""
         if self._recipe.save_final:
-            for name in _EXPORTS if self._recipe.lora_r else ("final",):
+            for name in _EXPORTS if has_adapter else ("final",):
                 atomic.check_replaceable(self.path / name)
         for name in self._recipe.report_to or ():
             atomic.check_writable(self.path / name)
@@ -76,9 +76,7 @@ class RunFolder(contextlib.ExitStack):
         return self.path / f"checkpoint-{step}"
 
     def checkpoints(self) -> dict[int, Path]:
-        """Return longctx's checkpoints, whole or damaged, by step and the newest first."""
-        numbered = _numbered(self.path, "checkpoint")
-        return {step: folder for step, folder in numbered.items() if ownership.own_files(folder)}
+        return own_checkpoints(self.path)
 
     def begin(self, done: int, metrics: bytes) -> None:
         """Mark the run as unfinished, with `done` steps behind it, of which `metrics` is the log."""
@@ -135,6 +133,11 @@ def writable_output_dir(recipe: Recipe) -> Path:
     atomic.check_writable(folder)
     atomic.recover(folder)
     return folder
+
+
+def own_checkpoints(run: Path) -> dict[int, Path]:
+    """Return longctx's checkpoints in a run's folder, whole or damaged, by step and the newest first."""
+    return {step: folder for step, folder in _numbered(run, "checkpoint").items() if ownership.own_files(folder)}
 
 
 def _numbered(parent: Path, prefix: str) -> dict[int, Path]:

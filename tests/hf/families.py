@@ -1,19 +1,26 @@
 """A tiny model of any causal LM family, set up so that whatever attention gets wrong shows in its output."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
 import re
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedConfig
+from transformers.initialization import no_init_weights
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
+from longctx.models.building import text_parameters
 from tests.hf.models import VOCAB
 
-ALL_FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+WRAPPERS = sorted(MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
+ALL_FAMILIES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS})
 LAYERS = 4
-MAX_PARAMETERS = 5_000_000
+MAX_PARAMETERS, MAX_HOLLOW_PARAMETERS = 5_000_000, 3_000_000_000
 
 # The first pattern that matches a field's whole name gives its value, unless its default is None or 0.
 SIZES = {
@@ -50,6 +57,7 @@ _INDEXER = {
     "indexer_compress_ratio": 4,
 }  # fmt: skip
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+_ROPE_OF_8, _ROPE_OF_16 = {"rope_parameters": _ROPE}, {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}}
 _SHARED_KV = {"num_kv_shared_layers": 2}
 _EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
 # What the patterns cannot know. In a multimodal family it goes to the text config.
@@ -79,24 +87,62 @@ SETTINGS = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 32},
     "xlnet": {"d_head": 8},
     "zaya": {"num_experts_per_tok": 1},
+    **dict.fromkeys(
+        ["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni_thinker", "glm4v", "glm46v", "glmga", "glm_ocr"], _ROPE_OF_8
+    ),
+    **dict.fromkeys(["paddleocr_vl", "cosmos3_edge"], _ROPE_OF_16),
+    "chameleon": {"vocabulary_map": {"<image>": 96}, "vq_config": {"base_channels": 32, "channel_multiplier": [1]}},
+    "cohere_compass": {"rope_parameters": {"sliding_attention": _ROPE, "full_attention": _ROPE}},
+    "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "ernie4_5_vl_moe": {"rope_parameters": _ROPE, "moe_intermediate_size": [8, 8]},
+    "glm4v_moe": {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.5}, "head_dim": 16},
+    "hunyuan_vl": {"rope_parameters": _ROPE | {"mrope_section": [2, 2, 2, 2]}},
+}
+# What a wrapper's own config lacks by default.
+WRAPPER_SETTINGS = {
+    **{family: {"vision_start_token_id": 96} for family in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")},
+    "emu3": {"vocabulary_map": {"<image>": 96, "<|extra_200|>": 95}},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},
 }
 
 
 def tiny_family(family, **changes):
     """Raises whatever transformers does if the family cannot be built this way."""
-    config_class = CONFIG_MAPPING[family]
-    config = config_class(**copy.deepcopy(_tiny_settings(config_class(), SETTINGS.get(family, {}) | changes)))
+    config_class, own = CONFIG_MAPPING[family], SETTINGS.get(family, {}) | changes
+    outer = WRAPPER_SETTINGS.get(family, {})
+    try:
+        return _tiny_model(config_class(**copy.deepcopy(_tiny_settings(config_class(), own) | outer)))
+    except Exception:
+        if family not in WRAPPERS or "text_config" not in config_class.sub_configs:
+            raise
+    # A tower's sizes must agree in its own way. Text never runs it, so it keeps its shapes, and holds no values.
+    config = config_class(**outer)
+    config.text_config = type(config.text_config)(**copy.deepcopy(_tiny_settings(config.text_config, own)))
+    return _tiny_model(config, hollow_towers=True)
+
+
+def _tiny_model(config, hollow_towers=False):
+    auto = AutoModelForMultimodalLM if config.model_type in WRAPPERS else AutoModelForCausalLM
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
-    if size > MAX_PARAMETERS:
+        empty = auto.from_config(copy.deepcopy(config), attn_implementation="eager")
+    size = sum(p.numel() for p in (text_parameters(empty) if hollow_towers else empty.parameters()))
+    if size > MAX_PARAMETERS or empty.num_parameters() > MAX_HOLLOW_PARAMETERS:
         raise MemoryError(f"{size:,} parameters")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), no_init_weights() if hollow_towers else contextlib.nullcontext():
         torch.manual_seed(1)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
-        for parameter in model.parameters():
+        model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(2)
+        if hollow_towers:
+            model.tie_weights()
+            for parameter in set(model.parameters()) - text_parameters(model):
+                parameter.requires_grad_(False).data = torch.zeros(()).expand(parameter.shape)
+            for parameter in text_parameters(model):
+                parameter.data = torch.ones(parameter.shape)
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
             noise = torch.randn_like(parameter)
             parameter.data = 0.15 * noise if parameter.ndim > 1 else parameter.data + 0.2 * noise
-    return model
+    return model.train(config.model_type != "molmo2")  # which, unpatched, trains only on batches with token types
 
 
 def _tiny_settings(default, own):

@@ -5,7 +5,7 @@ import torch
 
 import longctx
 from longctx.hf import attention
-from longctx.hf.shrink import shrunken
+from longctx.models.shrink import shrunken
 from tests.hf.families import ALL_FAMILIES, tiny_family
 from tests.hf.models import packed, padded, random_documents
 from tests.hf.models_page import NOT_TESTED, listed_rows, row_of

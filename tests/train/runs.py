@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from longctx.cli import main
+from longctx.train import loop
 from tests.hf.models import assert_same_gradients, tiny_model
 from tests.tokenizer import character_tokenizer
 
@@ -32,6 +33,19 @@ def flags(**keys):
 def train(output_dir, **keys):
     assert main(["train", *flags(output_dir=output_dir, **{"max_length": 64, "dtype": "float32"} | keys)]) == 0
     return read_metrics(output_dir)
+
+
+def logits_after_training(monkeypatch, tokens):
+    """A list to which each run appends its model's logits, just before it exports that model."""
+    logits, export = [], loop.export_from_engine
+
+    def remembering(exporter, engine, *rest):
+        with torch.no_grad():
+            logits.append(engine.model.eval()(tokens.to(engine.world.device)).logits.float().cpu())
+        export(exporter, engine, *rest)
+
+    monkeypatch.setattr(loop, "export_from_engine", remembering)
+    return logits
 
 
 def read_metrics(output_dir):

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from longctx.config import Recipe, UserError
-from longctx.hf.loading import load_config
+from longctx.models.spec import describe_model
 from longctx.train.engines import engine_class
 from longctx.train.settings import resolved
 from longctx.train.world import World
@@ -25,8 +25,8 @@ LARGE = {"hidden_size": 256, "intermediate_size": 4096, "moe_intermediate_size":
 
 def loaded(folder, engine, **keys):
     recipe = resolved(Recipe(model_name_or_path=str(folder), engine=engine, max_length=64, dtype="float32", **keys))
-    config = load_config(recipe)
-    return engine_class(recipe)(recipe, config, World(recipe, config))
+    recipe, spec = describe_model(recipe)
+    return engine_class(recipe)(recipe, spec, World(recipe, spec.config))
 
 
 @contextlib.contextmanager
@@ -69,9 +69,10 @@ def test_no_rank_holds_the_whole_model(tmp_path, engine, family):
 
 def loads_exactly(engine, folders):
     for family, folder in folders.items():
-        if (model := loaded(folder, engine).whole_model()) is not None:
-            got, want = (dict(m.named_parameters()) for m in (model, tiny_model(family)))
-            assert_same_gradients(got, want, tolerance=0)
+        held = loaded(folder, engine)
+        got = dict(held.trained_weights()) | dict(held.frozen_weights())
+        if dist.get_rank() == 0:
+            assert_same_gradients(got, dict(tiny_model(family).named_parameters()), tolerance=0)
         dist.barrier()
     config = folders["llama"] / "config.json"
     text = config.read_text()

@@ -15,7 +15,8 @@ from longctx.config import Recipe
 from longctx.hf.capacity import GIB, GPU_SHARE
 from longctx.hf.decoder import follow_plan
 from longctx.hf.layer_plan import LayerPlan
-from longctx.hf.loading import load_model, rehearse
+from longctx.models.loading import dry_run, load_model
+from longctx.models.spec import ModelSpec
 from longctx.train.engines.low_bit import LowBit
 from longctx.train.optimizer import build_optimizer
 from longctx.train.plan.fit import fit
@@ -95,10 +96,14 @@ def test_on_every_engine_with_rows_of_other_lengths_on_each_rank(tmp_path, engin
 def test_training_follows_the_plan_for_a_small_gpu(tmp_path, capsys):
     rows = labelled_rows(250)
     keys = {"model_name_or_path": save_model(tmp_path / "model"), "dataset": write_rows(tmp_path / "d.jsonl", rows)}
-    keys |= ONE_SGD_STEP | {"max_length": 250, "dtype": "float32", "host_memory_gib": 1e-9}
+    keys |= ONE_SGD_STEP | {
+        "max_length": 250,
+        "dtype": "float32",
+        "host_memory_gib": 1e-3,
+    }  # enough for the export, and not for one page
     recipe = Recipe(model_name_or_path="m", engine="ddp", optim="sgd", dtype="float32", max_length=250)
     recipe = dataclasses.replace(recipe, kept_layers=0, recomputed_layers=1, mlp_tiles=8)
-    needed = fit(recipe, rehearse(recipe, tiny_config()), Hardware.of(recipe)).gpu_peak
+    needed = fit(recipe, dry_run(recipe, ModelSpec(tiny_config())), Hardware.of(recipe)).gpu_peak
     keys["gpu_memory_gib"] = 1.001 * needed / GPU_SHARE / GIB
     with attention_forwards() as forwards:
         assert main(["train", *flags(**keys, output_dir=tmp_path / "run")]) == 0
@@ -153,7 +158,7 @@ def test_updates_far_below_a_bfloat16_step_add_up():
     recipe = Recipe(
         model_name_or_path="m", random_init=True, dtype="bfloat16", optim="adamw_torch_8bit", learning_rate=1e-4
     )
-    model = load_model(recipe, tiny_config(**WIDE), torch.device("cpu"))
+    model = load_model(recipe, ModelSpec(tiny_config(**WIDE)), torch.device("cpu"))
     optimizer, weight = build_optimizer(model, recipe), model.model.layers[0].mlp.up_proj.weight
     assert weight.dtype == torch.bfloat16
     weight.data.fill_(1.0)

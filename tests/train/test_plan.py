@@ -18,7 +18,8 @@ from longctx.hf import capacity, offload
 from longctx.hf.capacity import GIB
 from longctx.hf.decoder import follow_plan
 from longctx.hf.layer_plan import TILES, Costs, LayerPlan, Wanted, choose
-from longctx.hf.loading import load_model, rehearse
+from longctx.models.loading import dry_run, load_model
+from longctx.models.spec import ModelSpec
 from longctx.recipe_files import shipped_recipes
 from longctx.train.optimizer import build_optimizer, create_moments
 from longctx.train.plan.fit import fit
@@ -31,6 +32,10 @@ from tests.train.runs import flags
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 LLAMA_8B = LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32}
 SHAPES = {
+    "gemma-4": {
+        "model_type": "gemma4_unified_text", "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
+    },
     "70b": LLAMA | {
         "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80,
     },
@@ -80,6 +85,7 @@ def peaks(printed):
 def test_the_peaks_and_speeds_measured_on_an_h100(run, file, keys):
     stacks = {"longctx": {"lora_r": 16}, "full": {"optim": "adamw_torch_8bit"}}
     keys = keys | {"shape": LLAMA_8B | {"max_position_embeddings": 262144}, "gpu_memory_gib": 78.6}  # that are free
+    keys |= {"save_final": False}  # as in the benchmark
     rows = map(json.loads, (Path(__file__).parents[2] / f"docs/data/{file}.jsonl").read_text().splitlines())
     for row in (row for row in rows if row["stack"] in stacks):
         _, printed = run("plan", max_length=row["tokens"], **stacks[row["stack"]], **keys)
@@ -118,10 +124,10 @@ def test_the_peak_is_that_of_a_steps_allocations(family, keys, shape):
     )
     recipe = Recipe(model_name_or_path="tiny", random_init=True, dtype="bfloat16", engine="ddp", max_length=4096)
     recipe = dataclasses.replace(recipe, **{"kept_layers": 0} | keys)
-    plan = fit(recipe, rehearse(recipe, config), Hardware.of(recipe))
+    plan = fit(recipe, dry_run(recipe, ModelSpec(config)), Hardware.of(recipe))
 
     model, tokens, allocations = (
-        load_model(recipe, config, torch.device("cpu")),
+        load_model(recipe, ModelSpec(config), torch.device("cpu")),
         torch.ones(1, 4096).long(),
         Allocations(),
     )
@@ -145,8 +151,8 @@ def test_the_host_peak_is_that_of_the_pages_pinned(monkeypatch, tokens):
     pool = offload.HostPool(torch.device("cpu"))
     monkeypatch.setattr(offload, "host_pool", lambda _: pool)
     recipe = Recipe(model_name_or_path="tiny", random_init=True, dtype="float32", engine="ddp", max_length=tokens)
-    recipe = dataclasses.replace(recipe, offload_activations=True)
-    model, row = load_model(recipe, tiny_config(), torch.device("cpu")), torch.ones(1, tokens).long()
+    recipe = dataclasses.replace(recipe, offload_activations=True, save_final=False)
+    model, row = load_model(recipe, ModelSpec(tiny_config()), torch.device("cpu")), torch.ones(1, tokens).long()
     for _ in range(2):
         model(input_ids=row, labels=row).loss.backward()
     assert fit(recipe, model, Hardware.of(recipe)).host_peak == pool.total_bytes
@@ -206,7 +212,7 @@ def test_the_longest_context_says_when_it_assumes_an_unlimited_host(run):
 def test_training_plans_for_what_the_fullest_gpu_has_free(monkeypatch):
     recipe = Recipe(model_name_or_path="tiny", engine="ddp", dtype="bfloat16", lora_r=16, max_length=32768)
     config = AutoConfig.for_model(**LLAMA_8B)
-    model, total = rehearse(recipe, config), 80 * GIB
+    model, total = dry_run(recipe, ModelSpec(config)), 80 * GIB
     wanted = {
         gib: fit(recipe, model, Hardware.of(dataclasses.replace(recipe, gpu_memory_gib=gib))).layers
         for gib in (80, 60, 36)

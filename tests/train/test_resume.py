@@ -210,7 +210,7 @@ def test_a_damaged_checkpoint_is_set_aside(keys, capsys, name, damage):
     assert_same_run(keys["output_dir"], unbroken(keys))
 
 
-@pytest.mark.parametrize(("full_at", "kept"), [("checkpoint-6", 3), ("final", 6)])
+@pytest.mark.parametrize(("full_at", "kept"), [("checkpoint-6", 3), ("final", 8)])
 def test_a_full_disk(keys, capsys, full_at, kept):
     keys |= {"save_steps": 3, "save_total_limit": 1}
 

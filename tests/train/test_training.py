@@ -7,13 +7,13 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longctx.cli import main
-from longctx.train import loop
 from tests.hf.models import random_documents, tiny_config, tiny_model
 from tests.train.runs import (
     ONE_SGD_STEP,
     assert_took_the_large_batchs_step,
     flags,
     labelled_rows,
+    logits_after_training,
     one_large_batch,
     read_metrics,
     save_model,
@@ -94,14 +94,9 @@ def test_small_updates_add_up_in_bfloat16(tmp_path, base):
     ],
 )
 def test_final_and_adapter_give_the_trained_models_logits(tmp_path, base, monkeypatch, family, keys):
-    tokens, trained, export = random_documents(40)[0][None], [], loop.export
-
-    def remembering(model, *rest):
-        trained.append(model.eval()(tokens.to(model.device)).logits.cpu())
-        export(model, *rest)
-
-    monkeypatch.setattr(loop, "export", remembering)
-    monkeypatch.setattr("longctx.hf.export.FILE_BYTES", 20000)
+    tokens = random_documents(40)[0][None]
+    trained = logits_after_training(monkeypatch, tokens)
+    monkeypatch.setattr("longctx.models.export.weight_files.FILE_BYTES", 20000)
     base["model_name_or_path"] = save_model(tmp_path / family, family)
     train(tmp_path / "run", **base, lora_r=4, learning_rate=1e-2, **keys)
     assert len(list((tmp_path / "run" / "final").glob("*.safetensors"))) > 1

@@ -25,21 +25,40 @@ class LogitMap(NamedTuple):
         return x * self.scale if self.softcap is None else torch.tanh(x * self.scale) * self.softcap
 
 
+class RowDeltas(NamedTuple):
+    """What is added to some rows of a head's weight. Training these costs far less than the weight's whole gradient."""
+
+    tokens: Tensor  # [rows]
+    deltas: Tensor  # [rows, width]
+
+    def add_to(self, logits: Tensor, hidden: Tensor) -> Tensor:
+        """Add their share to the logits of `hidden`, in place."""
+        return logits.index_add_(-1, self.tokens, functional.linear(hidden, self.deltas.to(hidden.dtype)).to(logits))
+
+
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, logit_map: LogitMap
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    logit_map: LogitMap,
+    row_deltas: RowDeltas | None = None,
 ) -> Tensor:
-    """The summed loss of a linear head over hidden [tokens, width]. Targets of IGNORE add nothing."""
+    """Return the summed loss of a linear head over hidden [tokens, width]. Targets of IGNORE add nothing."""
     _check_targets(targets, len(weight))
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    tokens, deltas = row_deltas or (None, None)
     with torch.autocast(device, enabled=False):
-        return _LinearCrossEntropy.apply(hidden.to(dtype), weight, bias, targets, logit_map, torch.is_grad_enabled())
+        return _LinearCrossEntropy.apply(
+            hidden.to(dtype), weight, bias, deltas, tokens, targets, logit_map, torch.is_grad_enabled()
+        )
 
 
 def head_cross_entropy(
     hidden: Tensor, head: Callable[[Tensor], Tensor], vocab: int, targets: Tensor, logit_map: LogitMap
 ) -> Tensor:
-    """The same for any head, such as one with an adapter. It costs one more product, to recompute each chunk."""
+    """Return the same loss for any head, such as one with an adapter. Recomputing each chunk costs one more product."""
     _check_targets(targets, vocab)
 
     def chunk_loss(chunk: Tensor, chunk_targets: Tensor) -> Tensor:
@@ -56,22 +75,37 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, logit_map: LogitMap, grad: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        deltas: Tensor | None,
+        tokens: Tensor,
+        targets: Tensor,
+        logit_map: LogitMap,
+        grad: bool,
     ) -> Tensor:
         exact = torch.promote_types(hidden.dtype, torch.float32)
-        wanted = [grad and needed for needed in ctx.needs_input_grad[:3]]
+        wanted = [grad and needed for needed in ctx.needs_input_grad[:4]]
         d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
         d_weight = weight.new_zeros(weight.shape, dtype=exact) if wanted[1] else None
         d_bias = weight.new_zeros(len(weight), dtype=exact) if wanted[2] else None
-        ctx.dtypes = [None if t is None else t.dtype for t in (hidden, weight, bias)]
+        d_deltas = torch.zeros_like(deltas, dtype=exact) if deltas is not None and wanted[3] else None
+        ctx.dtypes = [None if t is None else t.dtype for t in (hidden, weight, bias, deltas)]
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
 
         losses = []
         for rows in _chunks(len(hidden), len(weight)):
             logits = functional.linear(hidden[rows], weight, bias)
+            if deltas is not None:
+                RowDeltas(tokens, deltas).add_to(logits, hidden[rows])
             losses.append(_loss_leaving_gradient(logits, targets[rows], logit_map, any(wanted)))
             if d_hidden is not None:
                 torch.mm(logits, weight, out=d_hidden[rows])
+            if d_hidden is not None and deltas is not None:
+                d_hidden[rows].addmm_(logits[:, tokens], deltas.to(hidden.dtype))
+            if d_deltas is not None:
+                d_deltas.addmm_(logits[:, tokens].T.to(exact), hidden[rows].to(exact))
             if d_weight is not None and logits.is_cuda and logits.dtype != exact:
                 torch.addmm(d_weight, logits.T, hidden[rows], out_dtype=exact, out=d_weight)
             elif d_weight is not None:
@@ -79,7 +113,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=exact)
             del logits
-        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        ctx.save_for_backward(d_hidden, d_weight, d_bias, d_deltas)
         return torch.stack(losses).sum()
 
     @staticmethod
@@ -91,11 +125,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
             None if saved is None else torch.mul(saved, factor, out=torch.empty_like(saved, dtype=dtype))
             for saved, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None
 
 
 def _loss_leaving_gradient(logits: Tensor, targets: Tensor, logit_map: LogitMap, gradient: bool) -> Tensor:
-    """The summed loss. If `gradient`, the logits are overwritten with theirs."""
+    """Return the summed loss. If `gradient`, the logits are overwritten with theirs."""
     if fuses(logits):
         from longctx_kernels.layers.triton.cross_entropy import row_losses
 

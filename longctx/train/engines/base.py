@@ -1,10 +1,10 @@
-"""What the engines have in common: the step, the state that a checkpoint holds, and getting the whole model back."""
+"""What the engines have in common: the step, the state that a checkpoint holds, and its weights."""
 
 import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,12 @@ from torch import Tensor, nn
 from longctx.config import Recipe, UserError
 from longctx.data.steps import Step
 from longctx.eval.scorer import Scores
-from longctx.hf.loading import make_trainable, own_rows, skeleton
 from longctx.hf.scores import TokenScores
+from longctx.models.building import text_parameters
+from longctx.models.loading import own_rows
+from longctx.models.lora import stock_model_of
+from longctx.models.spec import ModelSpec
+from longctx.models.weights.stored import bit_sum
 from longctx.train.optimizer import MOMENTS, build_optimizer, create_moments, whole_shape
 from longctx.train.world import World
 
@@ -26,8 +30,8 @@ Reader = Callable[[str, int, Tensor], None]  # fills the tensor with a saved one
 class Engine(ABC):
     """Every engine wraps the model over all ranks and averages their gradients, whether they share rows or not."""
 
-    def __init__(self, recipe: Recipe, config: Any, world: World, *, trains: bool = True) -> None:
-        self.recipe, self.config, self.world, self._trains = recipe, config, world, trains
+    def __init__(self, recipe: Recipe, spec: ModelSpec, world: World, *, trains: bool = True) -> None:
+        self.recipe, self.spec, self.world, self._trains = recipe, spec, world, trains
         self.dtype: torch.dtype = getattr(torch, str(recipe.dtype))
         self.data_place = world.parallel.data_rank, world.parallel.data_size
         self.model = self._wrapped = self._load()
@@ -92,13 +96,26 @@ class Engine(ABC):
         return {name: int(state.get("step", 0)) for name, state in states.items()}
 
     @functools.cached_property
-    def frozen_checksum(self) -> int:
-        """The sum of the frozen weights' bits, which is exact in any order. All ranks must ask for it."""
-        total = torch.zeros((), dtype=torch.int64, device=self.world.device)
+    def frozen_checksums(self) -> tuple[int, int]:
+        """The `bit_sum` of the frozen weights that text passes through, and of the rest. All ranks must ask for it."""
+        text = text_parameters(stock_model_of(self.model))
+        totals = torch.zeros(2, dtype=torch.int64, device=self.world.device)
         for parameter in self.model.parameters():
             if not parameter.requires_grad:
-                total += self._own_rows(parameter, "weight").bfloat16().view(torch.int16).sum().to(total.device)
-        return int(self.world.total(total))
+                totals[int(parameter not in text)] += bit_sum(self._own_rows(parameter, "weight")).to(totals.device)
+        in_text, in_towers = self.world.total(totals).tolist()
+        return in_text, in_towers
+
+    @property
+    def trained_names(self) -> list[str]:
+        return list(self._trained)
+
+    @torch.no_grad()
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Give each trained weight its value in `weights`, which every rank holds whole."""
+        for name, parameter in self._trained.items():
+            rows = own_rows(weights[name], self.world.rank, self.world.size)
+            self._restore(parameter, "weight", functools.partial(Tensor.copy_, other=rows))
 
     @torch.no_grad()
     def restore(self, read: Reader, updates: dict[str, int]) -> None:
@@ -133,22 +150,6 @@ class Engine(ABC):
             owner, _, own_name = name.rpartition(".")
             if own_name not in self.model.get_submodule(owner)._non_persistent_buffers_set:
                 yield name, self._on_main_rank(buffer)
-
-    def whole_model(self) -> Any:
-        """On the main rank, a model that holds every weight whole; None on the others. All ranks must call it."""
-        weights = {}
-        for name, parameter in self.model.named_parameters():
-            whole = self._whole(parameter)
-            if self.world.is_main:
-                weights[name] = whole.to("cpu", copy=True)
-        if not self.world.is_main:
-            return None
-        model = make_trainable(skeleton(self.recipe, self.config), self.recipe)
-        for name, parameter in model.named_parameters():
-            parameter.data = weights.pop(name)
-        model.load_state_dict(dict(self.model.named_buffers()), strict=False)  # the persistent ones
-        model.generation_config.update(**self.model.generation_config.to_diff_dict())
-        return model
 
     def _on_main_rank(self, whole: Tensor) -> Tensor:
         return whole.detach().to("cpu", copy=True) if self.world.is_main else torch.empty(0, dtype=whole.dtype)
@@ -199,10 +200,10 @@ class Engine(ABC):
         for name, parameter in self._trained.items():
             create_moments(self.optimizer, parameter, updates[name])
 
-    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], None]) -> None:
+    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], object]) -> None:
         self._held(parameter, part).copy_(self._read_whole(parameter, read_own_rows))
 
-    def _read_whole(self, parameter: nn.Parameter, read_own_rows: Callable[[Tensor], None]) -> Tensor:
+    def _read_whole(self, parameter: nn.Parameter, read_own_rows: Callable[[Tensor], object]) -> Tensor:
         """Return a saved tensor whole. Each rank reads its own rows, and they pass the rest to each other."""
         whole = torch.zeros(whole_shape(parameter), device=self.world.device)
         read_own_rows(own_rows(whole, self.world.rank, self.world.size))

@@ -1,7 +1,6 @@
 """FSDP2: weights, gradients and optimizer state are sharded over all ranks, from the moment they load."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from longctx.data.steps import Step
 from longctx.eval.scorer import Scores
-from longctx.hf.decoder import decoder_layers
-from longctx.hf.loading import load_own_rows, make_trainable, own_rows, patch_for_training, replace_parameters, skeleton
+from longctx.hf.decoder import decoder_layers, text_decoder
+from longctx.models.building import is_adapter_weight, replace_parameters, skeleton, stock_name
+from longctx.models.loading import load_own_rows, own_rows, patch_for_training
+from longctx.models.lora import make_trainable
 from longctx.train.engines.base import Engine
-
-_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
 
 class Fsdp(Engine):
@@ -29,11 +28,11 @@ class Fsdp(Engine):
 
     def _load(self) -> Any:
         recipe, device = self.recipe, self.world.device
-        model = make_trainable(skeleton(recipe, self.config), recipe)
+        model = make_trainable(skeleton(recipe, self.spec), recipe, self.spec)
         if not self._trains:
             model.requires_grad_(False)
         # Adapters and buffers are small and already hold their values. The rest has no memory until it is sharded.
-        adapters = {name: p.detach() for name, p in model.named_parameters() if ".lora_" in name}
+        adapters = {name: p.detach() for name, p in model.named_parameters() if is_adapter_weight(name)}
         buffers = dict(model.named_buffers())
         replace_parameters(
             model, lambda p: torch.empty_like(p, device="meta", dtype=torch.float32 if p.requires_grad else p.dtype)
@@ -45,7 +44,7 @@ class Fsdp(Engine):
             "mp_policy": MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
         }
-        for module in (*decoder_layers(model.get_decoder()), model):
+        for module in (*decoder_layers(text_decoder(model)), model):
             fully_shard(module, **options)
         model.to_empty(device="cpu" if offload else device)
 
@@ -58,13 +57,13 @@ class Fsdp(Engine):
         return model
 
     def _read_shards(self, model: Any) -> dict[str, Tensor]:
-        """Returns the buffers."""
-        source = load_own_rows(self.recipe, self.config, self.world.rank, self.world.size)
+        """Fill this rank's shards from the base, and return the base's buffers."""
+        source = load_own_rows(self.recipe, self.spec, self.world.rank, self.world.size)
         for name, parameter in model.named_parameters():
-            if ".lora_" not in name:
-                _local(parameter).copy_(source.get_parameter(_PEFT_WRAPPERS.sub("", name)))
-        model.generation_config.update(**source.generation_config.to_diff_dict())
-        return {name: source.get_buffer(_PEFT_WRAPPERS.sub("", name)) for name, _ in model.named_buffers()}
+            if not is_adapter_weight(name):
+                _local(parameter).copy_(source.get_parameter(stock_name(name)))
+        buffers = dict(source.named_buffers(remove_duplicate=False))
+        return {name: buffers[stock_name(name)] for name, _ in model.named_buffers() if stock_name(name) in buffers}
 
     def _randomise(self, model: Any) -> dict[str, Tensor]:
         # Only on GPUs does DTensor give each shard its own numbers from one seed.
@@ -93,7 +92,7 @@ class Fsdp(Engine):
     def _own_rows(self, parameter: nn.Parameter, part: str) -> Tensor:
         return _local(self._held(parameter, part))
 
-    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], None]) -> None:
+    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], object]) -> None:
         read_own_rows(self._own_rows(parameter, part))
 
     def _whole(self, parameter: nn.Parameter) -> Tensor:

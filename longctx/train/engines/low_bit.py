@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from longctx.data.steps import Step
-from longctx.hf.loading import own_rows
+from longctx.models.loading import own_rows
 from longctx.train.engines.base import Reader
 from longctx.train.engines.ddp import Ddp
 from longctx.train.optimizer import MOMENTS

@@ -12,7 +12,9 @@ from torch.nn import functional
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from longctx.config import blaming
-from longctx.hf.loading import load_own_rows, load_weights, make_trainable, own_rows, patch_for_training, skeleton
+from longctx.models.building import skeleton
+from longctx.models.loading import load_own_rows, load_weights, own_rows, patch_for_training
+from longctx.models.lora import make_trainable
 from longctx.train.engines.base import Engine
 from longctx.train.optimizer import create_moments
 from longctx.train.settings import deepspeed_settings
@@ -37,8 +39,8 @@ class Zero(Engine):
         self._settings = deepspeed_settings(recipe, world.size)
         with blaming(f"DeepSpeed does not take {recipe.deepspeed or 'these settings'}"):
             deepspeed.DeepSpeedConfig(copy.deepcopy(self._settings))  # now, rather than after the weights have loaded
-        model = self._partitioned() if recipe.engine == "zero3" else load_weights(recipe, self.config, world.device)
-        return patch_for_training(make_trainable(model, recipe), recipe)
+        model = self._partitioned() if recipe.engine == "zero3" else load_weights(recipe, self.spec, world.device)
+        return patch_for_training(make_trainable(model, recipe, self.spec), recipe)
 
     @torch.no_grad()
     def _partitioned(self) -> Any:
@@ -47,18 +49,17 @@ class Zero(Engine):
         recipe, place = self.recipe, (self.world.rank, self.world.size)
         if recipe.random_init:
             _partitioning = HfDeepSpeedConfig(self._settings)  # while it lives, transformers builds models partitioned
-            return load_weights(recipe, self.config)
-        source = load_own_rows(recipe, self.config, *place)
+            return load_weights(recipe, self.spec)
+        source = load_own_rows(recipe, self.spec, *place)
         self.world.wait()  # for the slowest disk, before DeepSpeed's own groups and their time-outs come into play
         with deepspeed.zero.Init(config_dict_or_path=self._settings):
-            model = skeleton(recipe, self.config)
+            model = skeleton(recipe, self.spec)
         for name, parameter in model.named_parameters():
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
                 own_rows(parameter.zero_(), *place).copy_(source.get_parameter(name))
                 dist.all_reduce(parameter)
         for name, buffer in model.named_buffers():
             buffer.data = source.get_buffer(name).to(self.world.device)
-        model.generation_config = source.generation_config
         return model
 
     def _wrap(self) -> Any:
@@ -105,7 +106,7 @@ class Zero(Engine):
         self._wrapped.optimizer._hp_optimizer_states_linked = False
         self._wrapped.optimizer._lazy_init_hp_params_optimizer_state()
 
-    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], None]) -> None:
+    def _restore(self, parameter: nn.Parameter, part: str, read_own_rows: Callable[[Tensor], object]) -> None:
         import deepspeed
 
         whole, utils = self._read_whole(parameter, read_own_rows), deepspeed.utils

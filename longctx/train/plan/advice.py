@@ -7,7 +7,8 @@ from typing import Any
 
 from longctx.config import Recipe, UserError
 from longctx.hf.capacity import GIB
-from longctx.hf.loading import rehearse
+from longctx.models.loading import dry_run
+from longctx.models.spec import ModelSpec
 from longctx.train.plan.fit import Plan, fit, fit_layers, wanted_by
 from longctx.train.plan.hardware import Hardware
 from longctx.train.plan.state import state_of
@@ -27,7 +28,7 @@ def longest_context(recipe: Recipe, model: Any, hardware: Hardware) -> int:
     return 1024 * bisect.bisect_left(range(1024, LONGEST + 1, 1024), True, key=too_long)
 
 
-def refuse_unless_it_fits(recipe: Recipe, config: Any, model: Any, plan: Plan) -> None:
+def refuse_unless_it_fits(recipe: Recipe, spec: ModelSpec, model: Any, plan: Plan) -> None:
     if plan.fits:
         return
     hardware, short = plan.hardware, []
@@ -39,13 +40,13 @@ def refuse_unless_it_fits(recipe: Recipe, config: Any, model: Any, plan: Plan) -
             short.append(f"{needed / GIB:.1f} GiB on {place}, which can give {room / GIB:.1f} of its {whole / GIB:.1f}")
     remedies = [
         " ".join(f"--{key} {_typed(value)}" for key, value in keys.items())
-        for keys in _remedies(recipe, config, model, hardware)
+        for keys in _remedies(recipe, spec, model, hardware)
     ]
     advice = f"Any one of these would fit: {'; '.join(remedies)}" if remedies else "It needs more GPUs, or larger ones"
     raise UserError(f"this run does not fit: it needs {', and '.join(short)}. {advice}")
 
 
-def _remedies(recipe: Recipe, config: Any, model: Any, hardware: Hardware) -> Iterator[dict[str, Any]]:
+def _remedies(recipe: Recipe, spec: ModelSpec, model: Any, hardware: Hardware) -> Iterator[dict[str, Any]]:
     """Those that change the run least come first. Of each kind, the first that fits is given."""
     size, sharing = recipe.per_device_train_batch_size, recipe.sequence_parallel_size
     unsharded = {"engine": "ddp", "offload_optimizer": None, "offload_parameters": None, "deepspeed": None}
@@ -68,17 +69,19 @@ def _remedies(recipe: Recipe, config: Any, model: Any, hardware: Hardware) -> It
     for kind in kinds:
         for keys in kind:
             keys = {key: value for key, value in keys.items() if value != getattr(recipe, key)}
-            if keys and _fits_with(keys, recipe, config, model, hardware):
+            if keys and _fits_with(keys, recipe, spec, model, hardware):
                 yield keys
                 break
     if longest := longest_context(recipe, model, hardware):
         yield {"max_length": longest}
 
 
-def _fits_with(keys: dict[str, Any], recipe: Recipe, config: Any, model: Any, hardware: Hardware) -> bool:
+def _fits_with(keys: dict[str, Any], recipe: Recipe, spec: ModelSpec, model: Any, hardware: Hardware) -> bool:
     try:
         changed = dataclasses.replace(recipe, **keys)
-        model = rehearse(changed, config) if "lora_r" in keys else model
+        model = (
+            dry_run(changed, spec, check_kernels=False) if keys.keys() & {"lora_r", "load_in_4bit", "engine"} else model
+        )
         return fit(changed, model, hardware._replace(ranks=keys.get("num_processes", hardware.ranks))).fits
     except (UserError, NotImplementedError):  # keys that do not go with the recipe's others
         return False

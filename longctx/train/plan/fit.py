@@ -5,12 +5,13 @@ import math
 from typing import Any, NamedTuple
 
 from longctx.config import Recipe, UserError
-from longctx.hf.decoder import decoder_layers, text_decoder
+from longctx.hf.decoder import decoder_layers, output_head, text_decoder
 from longctx.hf.fusion import is_fused_mlp
 from longctx.hf.layer_plan import Costs, LayerPlan, Wanted, choose
 from longctx.hf.memory import activation_costs, has_experts
-from longctx.hf.shrink import dropouts
 from longctx.hf.support import token_mixers_in_model
+from longctx.models.shrink import dropouts
+from longctx.models.weights.four_bit import four_bit_bytes
 from longctx.train.plan.hardware import Hardware
 from longctx.train.plan.state import State, state_of
 
@@ -42,7 +43,7 @@ class Plan(NamedTuple):
 
 
 def fit(recipe: Recipe, model: Any, hardware: Hardware) -> Plan:
-    """`model` is the patched one from `rehearse`. The result need not fit, but no other would come nearer."""
+    """`model` is the patched one from `dry_run`. The result need not fit, but no other would come nearer."""
     return fit_layers(recipe, model, hardware, state_of(recipe, model, hardware.ranks), wanted_by(recipe, model))
 
 
@@ -63,7 +64,7 @@ def wanted_by(recipe: Recipe, model: Any) -> Wanted:
     if not dense and (recipe.mlp_tiles or 1) > 1:
         raise UserError("mlp_tiles needs a model whose MLPs are SwiGLU or GeGLU, without experts")
     # What other layers save when they recompute nothing is not known well enough to fill a GPU with.
-    unusual = recipe.lora_dropout or recipe.fp8_linear or recipe.load_in_4bit or dropouts(decoder.config)
+    unusual = recipe.lora_dropout or recipe.fp8_linear or four_bit_bytes(model) or dropouts(decoder.config)
     known = dense and not unusual and not token_mixers_in_model(decoder)
     kept = recipe.kept_layers if known or recipe.kept_layers else 0
     return Wanted(kept, recipe.offload_activations, recipe.recomputed_layers, recipe.mlp_tiles if dense else 1)
@@ -77,7 +78,7 @@ def as_given(wanted: Wanted) -> LayerPlan:
 def _costs(recipe: Recipe, model: Any, state: State, ranks: int) -> Costs:
     decoder, size = text_decoder(model), 4 if recipe.dtype == "float32" else 2
     tokens = math.ceil(recipe.per_device_train_batch_size * recipe.max_length / recipe.sequence_parallel_size)
-    layers, head = decoder_layers(decoder), model.get_output_embeddings()
+    layers, head = decoder_layers(decoder), output_head(model)
     costs = activation_costs(decoder, layers, tokens, size, any(p.requires_grad for p in head.parameters()))
     costs = dataclasses.replace(costs, rest=costs.rest + state.layer_casts)
     if has_experts(decoder.config) and state.layer_casts and recipe.lora_r is None:

@@ -1,6 +1,5 @@
 """`longctx plan`."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -10,7 +9,8 @@ from longctx.config import Recipe
 from longctx.hf.capacity import GIB
 from longctx.hf.flops import ModelFlops
 from longctx.hf.layer_plan import LayerPlan
-from longctx.hf.loading import load_config, rehearse
+from longctx.models.loading import dry_run
+from longctx.models.spec import describe_model
 from longctx.train.metrics import peak_tflops
 from longctx.train.plan.advice import longest_context, refuse_unless_it_fits
 from longctx.train.plan.fit import Plan, fit
@@ -23,16 +23,16 @@ MATRIX_RATE, HOPPER_RATE, TRITON_RATE = 0.60, 0.66, 0.41
 
 
 def show_plan(recipe: Recipe) -> None:
-    recipe = resolved(recipe, planning=True)
-    config, hardware = load_config(recipe), Hardware.of(recipe)
+    recipe, spec = describe_model(resolved(recipe, planning=True))
+    hardware = Hardware.of(recipe)
     # Whether this machine could run them is no matter for a plan.
-    model = rehearse(dataclasses.replace(recipe, fp8_attention=False, fp8_linear=False), config)
+    model = dry_run(recipe, spec, check_kernels=False)
     plan = fit(recipe, model, hardware)
     print(_introduction(recipe, hardware), _table(plan), describe_layers(plan.layers, plan.costs.layers), sep="\n\n")
     longest = longest_context(recipe, model, hardware)
     proviso = ", given enough host memory" if math.isinf(hardware.host_bytes) else ""
     print(f"The longest context that fits is {longest:,} tokens{proviso}." if longest else "1,024 tokens do not fit.")
-    refuse_unless_it_fits(recipe, config, model, plan)
+    refuse_unless_it_fits(recipe, spec, model, plan)
     print(_speed(recipe, model, plan))
 
 

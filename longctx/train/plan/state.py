@@ -7,10 +7,12 @@ from torch import Tensor
 
 from longctx.config import Recipe
 from longctx.hf.decoder import decoder_layers, text_decoder
-from longctx.hf.loading import trains_in_16_bits
-from longctx.hf.quantised import BYTES_PER_WEIGHT, quantisable
+from longctx.models.export.weight_files import FILE_BYTES
+from longctx.models.loading import trains_in_16_bits
+from longctx.models.weights.four_bit import four_bit_bytes
 
 _MOMENT_BYTES = {"sgd": 0.0, "adamw_torch_8bit": 2 + 8 / 256}
+_ROUNDING_BYTES, _MERGING_BYTES = 10, 28  # for each value of a weight that is exported, in all its copies
 _ZERO_BUCKET, _ZERO_LIVE = 5e8, 1e9  # DeepSpeed's defaults, in values
 
 
@@ -37,26 +39,24 @@ def state_of(recipe: Recipe, model: Any, ranks: int) -> State:
     largest_layer = max((_count(layer.parameters()) for layer in layers), default=0)
     outside, frozen, share = everything - _count(in_layers), everything - trained, trained / everything
     moments, casts = _MOMENT_BYTES.get(recipe.optim, 8.0), 0.0
-    gathered, host, in_export = False, Parts(), 4.0 * trained + size * frozen
+    host = Parts()
 
     if recipe.engine == "ddp":
         narrow = _count(p for name, p in model.named_parameters() if trains_in_16_bits(recipe, name, p))
-        packed = _count(linear.weight for linear in quantisable(model, recipe)) if recipe.load_in_4bit else 0
+        packed = four_bit_bytes(model)
         gradients = 4.0 * trained - 2 * narrow
-        weights = gradients + size * (frozen - packed) + BYTES_PER_WEIGHT * packed
+        weights = gradients + size * (frozen - _count(packed)) + sum(packed.values())
         casts = 0 if narrow or size == 4 else size * share * largest_layer
         unpacked = size * largest_layer if packed else 0
         gpu = Parts(weights, gradients, moments * trained, 2 * casts + unpacked + (gradients if ranks > 1 else 0))
-        gathered = recipe.load_in_4bit
     elif recipe.engine == "fsdp":
         # The outermost unit and two layers are whole at once, and one unit's gradient is reduced in float32.
         buffers = size * (outside * (1 + share) + 3 * largest_layer) + 4 * share * max(outside, largest_layer)
         gpu = Parts((4 * trained + size * frozen) / ranks, 4 * trained / ranks, moments * trained / ranks, buffers)
         if recipe.offload_optimizer or recipe.offload_parameters:
             gpu, host = Parts(buffers=buffers), gpu._replace(buffers=0)
-        gathered = True
     else:
-        stage, gathered = int(str(recipe.engine)[-1]), True
+        stage = int(str(recipe.engine)[-1])
         # A bucket is reduced in a float32 copy, and several micro-batches are summed in float32.
         wide_sums = size < 4 and recipe.gradient_accumulation_steps > 1
         bucket = (2 * size + (4 if size < 4 else 0)) * min(_ZERO_BUCKET, trained)
@@ -80,7 +80,17 @@ def state_of(recipe: Recipe, model: Any, ranks: int) -> State:
     if recipe.optim == "adamw_torch_8bit":  # it widens both moments of one weight at a time
         in_step = 8.0 * max((p.numel() for p in model.parameters() if p.requires_grad), default=0)
     layers_share = _count(p for p in in_layers if p.requires_grad) / max(trained, 1)
-    return State(gpu, host, in_step, in_export if gathered and recipe.save_final else 0, casts, layers_share)
+    return State(gpu, host, in_step, _in_export(recipe, model, size) if recipe.save_final else 0, casts, layers_share)
+
+
+def _in_export(recipe: Recipe, model: Any, size: int) -> float:
+    """Return the host's bytes for one file of `final/`, and for the weight that is being merged or rounded."""
+    trained, everything = [p for p in model.parameters() if p.requires_grad], _count(model.parameters())
+    file = min(FILE_BYTES, size * everything)
+    if recipe.lora_r is None:
+        return file + _ROUNDING_BYTES * max(p.numel() for p in trained)
+    largest = max(p.numel() for layer in decoder_layers(text_decoder(model)) for p in layer.parameters())
+    return file + 4 * _count(trained) + _MERGING_BYTES * largest + (size * everything if recipe.random_init else 0)
 
 
 def _count(parameters: Iterable[Tensor]) -> int:

@@ -7,6 +7,7 @@ import torch
 from longctx.config import Recipe
 from longctx.hf.capacity import GIB, gpu_memory
 from longctx.hf.layer_plan import LayerPlan
+from longctx.models.spec import ModelSpec
 from longctx.train.plan.advice import refuse_unless_it_fits
 from longctx.train.plan.fit import as_given, fit, wanted_by
 from longctx.train.plan.hardware import Hardware
@@ -15,12 +16,12 @@ from longctx.train.world import World
 
 
 class TrainingPlan:
-    def __init__(self, recipe: Recipe, config: Any, model: Any) -> None:
+    def __init__(self, recipe: Recipe, spec: ModelSpec, model: Any) -> None:
         """Refuses a run that could not fit even with its GPUs to itself."""
         self._recipe, self._model, self._wanted = recipe, model, wanted_by(recipe, model)
         self._hardware = Hardware.of(recipe) if torch.cuda.is_available() or recipe.gpu_memory_gib else None
         if self._hardware:
-            refuse_unless_it_fits(recipe, config, model, fit(recipe, model, self._hardware))
+            refuse_unless_it_fits(recipe, spec, model, fit(recipe, model, self._hardware))
 
     def agreed(self, world: World) -> LayerPlan:
         """For the least that any rank has free. Ranks that recomputed different layers would deadlock."""

@@ -32,8 +32,10 @@ def shrunken(config: Any) -> Any:
         setattr(text, name, None)
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False
-    if (vision := getattr(config, "vision_config", None)) is not None:
-        vision.num_hidden_layers = 1
+    for tower in (getattr(config, name, None) for name in config.sub_configs):
+        for name in ("num_hidden_layers", "depth") if tower not in (None, text) else ():
+            if isinstance(vars(tower).get(name), int):
+                setattr(tower, name, 1)
     return config
 
 

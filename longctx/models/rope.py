@@ -1,20 +1,22 @@
 """Applying a recipe's RoPE settings to a config. A model reads them only while it is being built."""
 
+import copy
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from longctx.config import Recipe, UserError
 from longctx.hf.rotary import rope_parameter_sets
 from longctx_kernels.runtime import say_once
 
 _NOT_ABOUT_SCALING = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
+UNSCALED = "original_max_position_embeddings"
 _LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}  # as in Llama 3.1
 
 
-def extend_context(config: Any, recipe: Recipe, *, may_exceed: bool = False) -> None:
+def extend_context(config: PreTrainedConfig, recipe: Recipe, *, may_exceed: bool = False) -> None:
     """Edit a text config in place, and check that its context then covers `max_length`."""
-    sets = rope_parameter_sets(config)
-    # A sliding layer sees the same distances at any length, so only the others are scaled.
-    chosen = [parameters for kind, parameters in sets.items() if kind != "sliding_attention"] or list(sets.values())
+    chosen = scalable_rope(config)
     context = _context(config, chosen)
     if recipe.rope_type is None and recipe.rope_factor is None and recipe.rope_theta is None:
         if context is not None and recipe.max_length > context:
@@ -46,7 +48,45 @@ def extend_context(config: Any, recipe: Recipe, *, may_exceed: bool = False) -> 
         config.max_position_embeddings = reach
 
 
-def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
+def scalable_rope(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """Return the RoPE settings that a longer context changes. A sliding layer sees the same distances at any length."""
+    sets = rope_parameter_sets(config)
+    return [parameters for kind, parameters in sets.items() if kind != "sliding_attention"] or list(sets.values())
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """Return how many tokens a text config's RoPE reaches, or None if it states no limit."""
+    return _context(config, scalable_rope(config))
+
+
+def describe_rope(config: PreTrainedConfig) -> str | None:
+    """Return a line that gives a text config's RoPE scaling, or None if the model has no RoPE."""
+    if not (chosen := scalable_rope(config)) or (context := context_length(config)) is None:
+        return None
+    parameters, scaling = chosen[0], "unscaled"
+    if (kind := parameters.get("rope_type", "default")) != "default":
+        unscaled = _unscaled_context(config, parameters)
+        factor = parameters.get("factor") or context / unscaled
+        scaling = kind if factor == 1 else f"{kind}, factor {factor:.4g} from {unscaled:,} tokens"
+    return f"RoPE: {scaling}, theta {parameters.get('rope_theta', 0):,.10g}; the context is {context:,} tokens"
+
+
+def state_scaled_context(config: PreTrainedConfig) -> None:
+    """Undo `export.rope_keys`' way to write linear scaling, so that `max_position_embeddings` is the whole context."""
+    factors = [parameters["factor"] for parameters in scalable_rope(config) if parameters.get("rope_type") == "linear"]
+    if factors and getattr(config, UNSCALED, None) == config.max_position_embeddings:
+        config.max_position_embeddings = round(config.max_position_embeddings * factors[0])
+        delattr(config, UNSCALED)
+
+
+def copy_rope(source: PreTrainedConfig, target: PreTrainedConfig) -> None:
+    """Give one text config the RoPE settings and the context of another."""
+    for key in ("rope_parameters", "max_position_embeddings", UNSCALED):
+        if key in vars(source):
+            setattr(target, key, copy.deepcopy(getattr(source, key)))
+
+
+def _scale(parameters: dict[str, Any], config: PreTrainedConfig, recipe: Recipe) -> None:
     former = parameters["rope_type"]
     kind = recipe.rope_type or former
     if kind == "default" and recipe.rope_factor is not None:
@@ -63,11 +103,11 @@ def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
         config.max_position_embeddings, former_factor = unscaled, 1.0
     factor = float(recipe.rope_factor or max(0 if long_enough else recipe.max_length / unscaled, former_factor))
     # Phi-3 keeps the unscaled context outside, where it takes precedence, and works the factor out from it.
-    like_phi3 = hasattr(config, "original_max_position_embeddings")
+    like_phi3 = hasattr(config, UNSCALED)
     if kind != "default" and not (kind == "longrope" and like_phi3 and "factor" not in parameters):
         parameters["factor"] = factor
     if kind in ("yarn", "llama3", "longrope"):
-        parameters["original_max_position_embeddings"] = unscaled
+        parameters[UNSCALED] = unscaled
         if like_phi3:
             config.original_max_position_embeddings = unscaled
     if kind == "longrope":
@@ -78,7 +118,7 @@ def _scale(parameters: dict[str, Any], config: Any, recipe: Recipe) -> None:
         config.max_position_embeddings = max(config.max_position_embeddings, round(unscaled * factor))
 
 
-def _set_longrope_factors(parameters: dict[str, Any], config: Any, recipe: Recipe, growth: float) -> None:
+def _set_longrope_factors(parameters: dict[str, Any], config: PreTrainedConfig, recipe: Recipe, growth: float) -> None:
     """With no searched factors, the fastest frequency stays and the slowest stretches with the context."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     count = int(head_dim * parameters.get("partial_rotary_factor", 1.0)) // 2
@@ -89,13 +129,13 @@ def _set_longrope_factors(parameters: dict[str, Any], config: Any, recipe: Recip
     parameters["long_factor"] = recipe.rope_long_factor or stretched
 
 
-def _unscaled_context(config: Any, parameters: dict[str, Any]) -> int:
+def _unscaled_context(config: PreTrainedConfig, parameters: dict[str, Any]) -> int:
     if parameters["rope_type"] == "linear":
         return round(config.max_position_embeddings / parameters["factor"])
-    return parameters.get("original_max_position_embeddings") or config.max_position_embeddings
+    return parameters.get(UNSCALED) or config.max_position_embeddings
 
 
-def _context(config: Any, chosen: list[dict[str, Any]]) -> int | None:
+def _context(config: PreTrainedConfig, chosen: list[dict[str, Any]]) -> int | None:
     if (stated := getattr(config, "max_position_embeddings", None)) is None:
         return None
     # Llama 3's factor says nothing of its reach: 3.1 has 8, 3.2 has 32, and both go 16 times as far.

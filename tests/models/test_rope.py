@@ -3,8 +3,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from longctx.config import Recipe, UserError
-from longctx.hf.context import extend_context
-from longctx.hf.loading import load_model
+from longctx.models.loading import load_model
+from longctx.models.rope import extend_context
+from longctx.models.spec import ModelSpec
 from tests.hf.models import tiny_config
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
@@ -90,6 +91,6 @@ def test_a_model_without_rope():
 
 def test_frequencies_stay_float32_in_a_bfloat16_model():
     recipe = Recipe(model_name_or_path="m", dataset="d", random_init=True, dtype="bfloat16")
-    model = load_model(recipe, extended(tiny_config(), rope_type="yarn"), torch.device("cpu"))
+    model = load_model(recipe, ModelSpec(extended(tiny_config(), rope_type="yarn")), torch.device("cpu"))
     exact = AutoModelForCausalLM.from_config(extended(tiny_config(), rope_type="yarn"))
     assert torch.equal(model.model.rotary_emb.inv_freq, exact.model.rotary_emb.inv_freq)

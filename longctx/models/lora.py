@@ -1,0 +1,108 @@
+"""Choosing what trains: every weight that text passes through, or LoRA's adapters."""
+
+import copy
+import re
+from typing import TypeAlias
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel, set_seed
+
+from longctx.config import Recipe, UserError, blaming
+from longctx.hf.decoder import output_head
+from longctx.hf.token_rows import train_rows
+from longctx.models.building import from_text_only_name, text_parameters, towers
+from longctx.models.spec import ModelSpec, TokenRows, module_names
+
+TrainableModel: TypeAlias = PreTrainedModel | PeftModel
+
+
+def make_trainable(model: PreTrainedModel, recipe: Recipe, spec: ModelSpec) -> TrainableModel:
+    """Freeze what text does not pass through, and add LoRA if the recipe has it."""
+    text = text_parameters(model)
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.requires_grad and parameter in text)
+    set_seed(recipe.seed)  # the same adapters on every engine
+    if recipe.lora_r is None:
+        return model
+    lora = _recipes_lora(model, recipe) if spec.lora is None else _adapters_lora(model, recipe, spec.lora)
+    _prepare_embeddings(model, lora, recipe)
+    unreached = towers(model)
+    with blaming("cannot add LoRA to this model"):
+        adapted = get_peft_model(model, lora)
+    for path in unreached if spec.lora else ():  # an adapter may have been trained on images too
+        model.get_submodule(path).requires_grad_(False)
+    _train_token_rows(model, spec.token_rows)
+    return adapted
+
+
+def stock_model_of(model: TrainableModel) -> PreTrainedModel:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def _recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
+    assert recipe.lora_r is not None
+    targets, in_full = (
+        [from_text_only_name(name, model) for name in module_names(value)]
+        for value in (recipe.lora_target_modules, recipe.lora_modules_to_save)
+    )
+    everything = targets == ["all-linear"]
+    for key, names in {"lora_target_modules": [] if everything else targets, "lora_modules_to_save": in_full}.items():
+        for name in names:
+            if not _modules_named(model, [name]):  # PEFT objects only if no name at all matches
+                raise UserError(f"{key}: the model has no module named {name!r}")
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.lora_r,
+        lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
+        lora_dropout=recipe.lora_dropout,
+        target_modules="all-linear" if everything else targets,
+        exclude_modules=towers_pattern(model),
+        modules_to_save=in_full or None,
+    )
+
+
+def _adapters_lora(model: PreTrainedModel, recipe: Recipe, lora: LoraConfig) -> LoraConfig:
+    lora = copy.deepcopy(lora)  # PEFT edits it
+    lora.lora_dropout = recipe.lora_dropout
+    for key in ("target_modules", "target_parameters", "modules_to_save"):
+        if (names := getattr(lora, key)) and not isinstance(names, str):
+            setattr(lora, key, type(names)(from_text_only_name(name, model) for name in names))
+    return lora
+
+
+def towers_pattern(model: PreTrainedModel) -> str | None:
+    """Return the `exclude_modules` that keeps PEFT out of the modules that text never reaches."""
+    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if (paths := towers(model)) else None
+
+
+def _modules_named(model: nn.Module, names: str | list[str] | set[str] | None) -> dict[str, nn.Module]:
+    """Return the modules that PEFT selects by the ends of their paths or, given one text, by that pattern."""
+    pattern = names if isinstance(names, str) else rf"(.*\.)?({'|'.join(map(re.escape, names or ()))})"
+    return {path: module for path, module in model.named_modules() if path and re.fullmatch(pattern, path)}
+
+
+def _prepare_embeddings(model: PreTrainedModel, lora: LoraConfig, recipe: Recipe) -> None:
+    """Untie the embedding and the head if either is adapted: merged into one matrix, each would change the other."""
+    embedding, head = model.get_input_embeddings(), output_head(model)
+    in_full = _modules_named(model, lora.modules_to_save)
+    adapted = {path: m for path, m in _modules_named(model, lora.target_modules).items() if m in (embedding, head)}
+    if recipe.engine == "zero3" and (in_full or adapted):
+        key = "lora_modules_to_save" if in_full else "lora_target_modules"
+        name = next(iter(in_full or adapted)).rpartition(".")[2]
+        raise UserError(f"{key}: engine zero3 cannot train {name} beside LoRA; use engine fsdp")
+    if head.weight is not embedding.weight or not (adapted or {embedding, head} & {*in_full.values()}):
+        return
+    if getattr(lora, "ensure_weight_tying", False):
+        raise UserError("this adapter uses ensure_weight_tying, which longctx cannot train; merge it into its base")
+    head.weight = nn.Parameter(head.weight.detach().clone())
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _train_token_rows(model: PreTrainedModel, rows: TokenRows) -> None:
+    embedding, head = model.get_input_embeddings(), output_head(model)
+    tied = rows.inputs and rows.outputs and head.weight is embedding.weight
+    if rows.inputs:
+        train_rows(embedding, rows.inputs)
+    if rows.outputs:
+        train_rows(head, rows.outputs, embedding if tied else None)
