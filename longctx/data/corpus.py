@@ -27,9 +27,6 @@ class ReadLimit(NamedTuple):
     documents: float = math.inf
 
 
-Enough = ReadLimit
-
-
 class Corpus:
     """A document that was left out stays, with length 0, so that it can be counted."""
 

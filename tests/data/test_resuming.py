@@ -1,10 +1,13 @@
 """What a checkpoint records of its data, and how those of the first release go on."""
 
+import json
+
 import pytest
 
 from longctx.cli import main
 from longctx.train import checkpoint_format
 from longctx.train.continuity import is_same_run
+from tests.data.fake_hub import SECOND
 from tests.data.loading import lines
 from tests.tokenizer import byte_tokenizer
 from tests.train.runs import flags, read_metrics, save_model, write_rows
@@ -63,3 +66,18 @@ def test_the_flag_lets_no_other_change_of_the_data_through(run, tmp_path, capsys
     assert run(dataset=write_rows(tmp_path / "a.jsonl", [{"text": "a"}])) == 0
     assert run(dataset=write_rows(tmp_path / "a.jsonl", [{"text": "b"}]), allow_recipe_change=True) == 1
     assert "other tokens" in capsys.readouterr().err
+
+
+def test_a_run_stays_at_its_commit_of_the_hub_and_goes_on_offline(run, hub, tmp_path):
+    keys = {
+        "dataset": json.dumps({"path": "a/b", "subset": "en"}),
+        "eval_dataset": json.dumps({"path": "a/b", "subset": "de", "split": "test[:2]"}),
+        "columns": "{text: body}",
+        "eval_tasks": "loss",
+    }
+    assert run(**keys) == 0
+    hub.branches["main"] = SECOND
+    assert run(**keys) == 0
+    hub.is_reachable = False
+    assert run(**keys) == 0
+    assert len(read_metrics(tmp_path / "run")) == 3

@@ -41,13 +41,8 @@ class ChatFormat:
         }
         self._renderers: dict[str, _Renderer] = {}
         self._default = self._renderer(with_tools=False)
-        if (end := self._default.grammar.end_of_last_turn) and self.stop_token is None:
+        if (end := self._default.grammar.end_of_last_turn) and self._single_token(end) is None:
             say_once(f"the template's end of turn, {end!r}, is several tokens; generate with stop_strings")
-
-    @property
-    def stop_token(self) -> int | None:
-        """The token with which the template ends the last turn, if that is one token."""
-        return self._single_token(self._default.grammar.end_of_last_turn)
 
     @property
     def stop_tokens(self) -> list[int]:
