@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from longctx.hf.batch.sharding import SequenceParallel
     from longctx.hf.patch import patch, register, unpatch
-    from longctx.hf.sharding import SequenceParallel
     from longctx.models.inference import load_adapter
 
 __all__ = ["SequenceParallel", "load_adapter", "patch", "register", "unpatch"]
 
-_MODULES = {"SequenceParallel": "hf.sharding", "load_adapter": "models.inference"}
+_MODULES = {"SequenceParallel": "hf.batch.sharding", "load_adapter": "models.inference"}
 
 
 def __getattr__(name: str) -> Any:

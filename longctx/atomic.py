@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from longctx import ownership
-from longctx.config import UserError
+from longctx.errors import UserError
 from longctx.ownership import PREFIX
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers. macOS gives RENAME_SWAP the same number

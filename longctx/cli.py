@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from longctx.config import UserError
+from longctx.errors import UserError
 from longctx.recipe_files import KEYS, describe_type, load_recipe, shipped_recipes, unknown_key
 
 
@@ -49,38 +49,38 @@ def _run_recipe(arguments: argparse.Namespace) -> int:
             recipe = load_recipe("quickstart-cpu", flags)
 
     if arguments.command == "plan":
-        from longctx.train.plan.report import show_plan
+        from longctx.training.plan.report import show_plan
 
         show_plan(recipe)
         return 0
     if arguments.command == "data":
-        from longctx.train.inputs import show_data
+        from longctx.training.inputs import show_data
 
         show_data(recipe)
         return 0
 
-    from longctx.train.launch import launch, needs_launching
+    from longctx.commands.launch import launch, needs_launching
 
     if needs_launching(recipe):
         return launch(recipe, arguments.argv)
     if arguments.command == "check":
-        from longctx.train.check import check
+        from longctx.commands.check import check
 
         check(recipe)
         return 0
     if arguments.command == "eval":
-        from longctx.train.evaluate import evaluate
+        from longctx.commands.eval import evaluate
 
         evaluate(recipe, flags)
         return 0
 
-    from longctx.train.loop import train
+    from longctx.training.loop import train
 
     return train(recipe)
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    from longctx.train.export import export_checkpoint
+    from longctx.commands.export import export_checkpoint
 
     export_checkpoint(
         Path(arguments.checkpoint).expanduser(),

@@ -1,11 +1,11 @@
 """A recipe: every setting of a run. This module must import quickly, so it never imports torch."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+from longctx.errors import UserError
 
 FORMAT_VERSION = 1
 COLUMNS = (
@@ -28,19 +28,6 @@ ConversationPart = Literal[
 ]
 
 T = TypeVar("T")
-
-
-class UserError(ValueError):
-    """Something that the user can put right. The command line prints it as one line."""
-
-
-@contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """transformers, PEFT, DeepSpeed and the Hub reject bad input with exceptions of every type, often pages long."""
-    try:
-        yield
-    except Exception as error:
-        raise UserError(f"{what}: {' '.join(str(error).split())[:400]}") from error
 
 
 def _key(default: Any, meaning: str, **bounds: float) -> Any:

@@ -12,7 +12,8 @@ import jsonargparse
 import yaml
 
 from longctx import atomic
-from longctx.config import FORMAT_VERSION, Recipe, Source, UserError, as_list
+from longctx.config import FORMAT_VERSION, Recipe, Source, as_list
+from longctx.errors import UserError
 
 KEYS = {key.name: key for key in fields(Recipe)}
 _TOKEN_KEYS = ("add_tokens", "add_special_tokens")

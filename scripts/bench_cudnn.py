@@ -24,7 +24,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from longctx.parallel import ring
 from longctx.parallel.groups import Group, Groups
-from longctx.parallel.sequence import SpreadSequence
+from longctx.parallel.sequence import ShardedSequence
 from longctx_kernels import Spans, attention
 from longctx_kernels.attention.contract import Options
 
@@ -70,7 +70,7 @@ def one_document(tokens: int, rounds: int) -> dict[str, float]:
 
 def ring_rank(tokens: int, rounds: int) -> dict[str, float]:
     alone, member = Group(0, 1), Group(3, 8)
-    sequence = SpreadSequence(tokens, Groups(alone, member, member, alone), torch.device("cuda"))
+    sequence = ShardedSequence(tokens, Groups(alone, member, member, alone), torch.device("cuda"))
     spans = sequence.local_spans(Spans.causal([tokens], device="cuda"))
 
     def attend(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

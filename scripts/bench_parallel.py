@@ -18,7 +18,7 @@ from torch import Tensor
 from longctx.parallel import ring
 from longctx.parallel.groups import Group, Groups
 from longctx.parallel.overlap import TRANSFER_SMS, transfer_options
-from longctx.parallel.sequence import SpreadSequence
+from longctx.parallel.sequence import ShardedSequence
 from longctx_kernels import Spans, attention
 from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Options
@@ -108,9 +108,9 @@ def forward_and_backward(function: Callable[..., Tensor], tokens: int) -> Callab
 
 def one_rank(spans: Spans, rank: int, size: int) -> Callable[[], tuple[float, float]]:
     alone, member = Group(0, 1), Group(rank, size)
-    sequence = SpreadSequence(spans.keys, Groups(alone, member, member, alone), spans.lo.device)
+    sequence = ShardedSequence(spans.keys, Groups(alone, member, member, alone), spans.lo.device)
     local = sequence.local_spans(spans)
-    return forward_and_backward(lambda *qkv: sequence.attend(qkv, local), len(sequence.own_part(spans.lo)))
+    return forward_and_backward(lambda *qkv: sequence.attend(qkv, local), len(sequence.local_part(spans.lo)))
 
 
 def measure(name: str, lengths: list[int], size: int, ranks: list[int], rounds: int, nccl_rate: float) -> None:

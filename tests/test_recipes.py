@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from longctx.cli import main
-from longctx.config import Source, UserError
+from longctx.config import Source
+from longctx.errors import UserError
 from longctx.recipe_files import KEYS, load_recipe, save_recipe, shipped_recipes
 
 ROOT = Path(__file__).parents[1]

@@ -13,11 +13,11 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from longctx.config import UserError
 from longctx.data import cache
 from longctx.data.documents import Document, Encoder, Status
 from longctx.data.notes import PARTS, Note, Notes, Topic, remark
 from longctx.data.sources import Files, Hub
+from longctx.errors import UserError
 
 
 class ReadLimit(NamedTuple):

@@ -12,11 +12,12 @@ import tokenizers
 import transformers
 from datasets.fingerprint import Hasher
 
-from longctx.config import Source, UserError
+from longctx.config import Source
 from longctx.data.chat import ChatFormat
 from longctx.data.notes import Notes
 from longctx.data.rows import Conversation, Record, RowReader, Text, Tokens
 from longctx.data.tokenising import Passage, Tokeniser, batches
+from longctx.errors import UserError
 from longctx_kernels.layers.cross_entropy import IGNORE
 
 # Raise it whenever the same files would give other documents. Caches are then rebuilt, and older checkpoints whose

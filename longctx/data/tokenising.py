@@ -11,7 +11,8 @@ import numpy as np
 import tokenizers
 from transformers import BatchEncoding, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from longctx.config import T, UserError
+from longctx.config import T
+from longctx.errors import UserError
 
 _BYTES_PER_BATCH = 2**21  # the tokenizer spreads a batch over all cores, and takes some 100 times its size in memory
 _PIECE = 2**16  # characters

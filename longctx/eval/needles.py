@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from longctx.config import Recipe, UserError
+from longctx.config import Recipe
 from longctx.data.documents import Document
 from longctx.data.steps import FILLER, Step, micro_batch
 from longctx.data.tokenising import Passage, Tokeniser
+from longctx.errors import UserError
 from longctx.eval.scorer import Scorer, Writer
 from longctx_kernels.layers.cross_entropy import IGNORE
 from longctx_kernels.runtime import say_once

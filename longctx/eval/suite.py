@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from longctx import atomic
-from longctx.config import Recipe, UserError
+from longctx.config import Recipe
 from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.data.sources import Files, Hub
+from longctx.errors import UserError
 from longctx.eval.loss import held_out_loss
 from longctx.eval.needles import Needles
 from longctx.eval.scorer import Scorer, Writer

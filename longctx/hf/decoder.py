@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from longctx.hf.attention import NAME, ForwardPass
-from longctx.hf.checkpointing import Checkpointer
-from longctx.hf.documents import Documents
-from longctx.hf.fp8 import fp8_paused
-from longctx.hf.growing_cache import growing_in_place
-from longctx.hf.layer_plan import LayerPlan
-from longctx.hf.lora import fuse_lora
-from longctx.hf.masks import padding_of, real_tokens
-from longctx.hf.memory import offloading_as_needed
+from longctx.hf.activations import offloading_as_needed
+from longctx.hf.batch.documents import Documents
+from longctx.hf.batch.masks import padding_of, real_tokens
+from longctx.hf.batch.padding import RightPadding
+from longctx.hf.kv_cache import growing_in_place
+from longctx.hf.layers.fp8 import fp8_paused
+from longctx.hf.layers.lora import fuse_lora
+from longctx.hf.layers.rope_tables import RotaryForward, length_dependent_from
+from longctx.hf.mixers.attention import NAME, ForwardPass
+from longctx.hf.mixers.unsupported import refuse_packing
 from longctx.hf.overrides import Forward, by_name, replacement_of
-from longctx.hf.padding import RightPadding
-from longctx.hf.rotary import RotaryForward, length_dependent_from
-from longctx.hf.support import refuse_packing
+from longctx.memory.layer_plan import LayerPlan
+from longctx.memory.recompute import Checkpointer
 from longctx_kernels.runtime import say_once
 
 

@@ -6,15 +6,19 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from longctx.hf.attention import NAME, attend
+from longctx.hf.batch.masks import describe_mask
 from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers, output_head, text_decoder
-from longctx.hf.fp8 import fp8_candidates, use_fp8
-from longctx.hf.fusion import fuse
-from longctx.hf.loss import causal_lm_forward, text_only_forward
-from longctx.hf.masks import describe_mask
+from longctx.hf.layers.fp8 import fp8_candidates, use_fp8
+from longctx.hf.layers.fusion import fuse
+from longctx.hf.layers.rope_tables import RotaryForward, is_rotary, length_dependent_from
+from longctx.hf.loss.forward import causal_lm_forward, text_only_forward
+from longctx.hf.mixers.attention import NAME, attend
+from longctx.hf.mixers.unsupported import (
+    refuse_packed_prompt_learning,
+    sparse_attention_in_config,
+    token_mixers_in_model,
+)
 from longctx.hf.overrides import override, restore
-from longctx.hf.rotary import RotaryForward, is_rotary, length_dependent_from
-from longctx.hf.support import refuse_packed_prompt_learning, sparse_attention_in_config, token_mixers_in_model
 from longctx_kernels.attention.dispatch import check_backend_name
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from longctx.config import UserError, blaming
+from longctx.errors import UserError, as_user_error
 from longctx.hf.decoder import output_head
 from longctx.models.building import PEFT_PREFIX, from_text_only_name, is_adapter_weight, path_of
 from longctx.models.lora import TrainableModel, towers_pattern
@@ -61,7 +61,7 @@ class SavedAdapter:
                 unset = nn.Parameter(torch.full(parameter.shape, torch.nan), parameter.requires_grad)
                 model.get_submodule(path).register_parameter(attribute, unset)
         grown = {key: resize_rows(self._tensors[key], vocab_size) for key in self._trained_matrices}
-        with blaming(f"the adapter {self._repository.name} does not fit its base"):
+        with as_user_error(f"the adapter {self._repository.name} does not fit its base"):
             report = set_peft_model_state_dict(model, self._tensors | grown)
         filled = {name: p.detach() for name, p in model.named_parameters() if not p.is_meta}
         unset_names = [name for name, tensor in filled.items() if tensor.isnan().any()]
@@ -76,7 +76,7 @@ class SavedAdapter:
         path = self._repository.file(SAFETENSORS_WEIGHTS_NAME) or self._repository.file(WEIGHTS_NAME)
         if path is None:
             raise UserError(f"the adapter {self._repository.name} has no {SAFETENSORS_WEIGHTS_NAME}")
-        with blaming(f"cannot read {path}"):
+        with as_user_error(f"cannot read {path}"):
             return load_state_dict(str(path), weights_only=True)
 
     def _sort_out(self, path: str, model: PreTrainedModel) -> None:

@@ -17,7 +17,8 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from longctx.config import Recipe, blaming
+from longctx.config import Recipe
+from longctx.errors import as_user_error
 from longctx.hf.decoder import output_head, text_decoder
 from longctx.models.spec import ModelSpec, torch_dtype
 
@@ -35,7 +36,7 @@ def build_model(recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
 
 def meta_model(recipe: Recipe, spec: ModelSpec) -> PreTrainedModel:
     """Return the stock model on the meta device: its modules, names and shapes, and no values."""
-    with torch.device("meta"), blaming(f"cannot build {recipe.model_name_or_path} as a causal language model"):
+    with torch.device("meta"), as_user_error(f"cannot build {recipe.model_name_or_path} as a causal language model"):
         return build_model(recipe, spec.config)
 
 

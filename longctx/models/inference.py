@@ -6,7 +6,8 @@ import torch
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from longctx.config import Recipe, UserError
+from longctx.config import Recipe
+from longctx.errors import UserError
 from longctx.models.adapter import SavedAdapter
 from longctx.models.loading import load_weights
 from longctx.models.lora import make_trainable

@@ -11,12 +11,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig, PreTrainedModel, set_seed
 
 from longctx._compat.transformers import sequential_loading
-from longctx.config import Recipe, UserError, blaming
+from longctx.config import Recipe
+from longctx.errors import UserError, as_user_error
 from longctx.hf.decoder import output_head, text_decoder
-from longctx.hf.fp8 import why_no_fp8_linear
+from longctx.hf.layers.fp8 import why_no_fp8_linear
+from longctx.hf.mixers.unsupported import token_mixers_in_model
+from longctx.hf.model_info import attention_width, layer_configs
 from longctx.hf.patch import check_patchable, patch
-from longctx.hf.shapes import attention_width, layer_configs
-from longctx.hf.support import token_mixers_in_model
 from longctx.models.building import build_model, is_adapter_weight, meta_model, towers
 from longctx.models.lora import TrainableModel, make_trainable
 from longctx.models.spec import ModelSpec, holds_four_bits, torch_dtype
@@ -71,13 +72,13 @@ def load_weights(recipe: Recipe, spec: ModelSpec, device_map: torch.device | str
     set_seed(recipe.seed)
     if recipe.random_init:
         place = torch.device(device_map) if device_map else contextlib.nullcontext()
-        with place, blaming(f"cannot make random weights on engine {recipe.engine}"):
+        with place, as_user_error(f"cannot make random weights on engine {recipe.engine}"):
             return build_model(recipe, spec.config)
     base, four_bits = open_base(recipe, spec), holds_four_bits(recipe, spec)
     options: dict[str, Any] = {"dtype": torch_dtype(recipe), "device_map": device_map, "use_kernels": False}
     if four_bits:
         options["quantization_config"] = four_bit_settings(base.model, recipe, spec)
-    with sequential_loading(), blaming(f"cannot load the weights of {spec.base.name}"):
+    with sequential_loading(), as_user_error(f"cannot load the weights of {spec.base.name}"):
         model, report = type(base.model).from_pretrained(
             None, config=base.model.config, state_dict=base.weights, output_loading_info=True, **options
         )
@@ -89,8 +90,8 @@ def load_weights(recipe: Recipe, spec: ModelSpec, device_map: torch.device | str
     return model
 
 
-def load_own_rows(recipe: Recipe, spec: ModelSpec, rank: int, ranks: int) -> PreTrainedModel:
-    """Return the stock model on the host, with each weight cut down to `own_rows` as soon as it has been read.
+def load_local_rows(recipe: Recipe, spec: ModelSpec, rank: int, ranks: int) -> PreTrainedModel:
+    """Return the stock model on the host, with each weight cut down to `local_rows` as soon as it has been read.
 
     transformers' own sharded loaders fuse all of a checkpoint's experts at once, or need an expert for every rank.
     """
@@ -99,13 +100,13 @@ def load_own_rows(recipe: Recipe, spec: ModelSpec, rank: int, ranks: int) -> Pre
     def cut(_module: nn.Module, _name: str, weight: nn.Parameter) -> None:
         if not weight.is_meta and weight not in already_cut:  # a tied weight comes twice
             already_cut.add(weight)
-            weight.data = own_rows(weight.data, rank, ranks).clone()
+            weight.data = local_rows(weight.data, rank, ranks).clone()
 
     with register_module_parameter_registration_hook(cut):
         return load_weights(recipe, spec)
 
 
-def own_rows(whole: Tensor, rank: int, ranks: int) -> Tensor:
+def local_rows(whole: Tensor, rank: int, ranks: int) -> Tensor:
     """Return a view of the rows that FSDP2 gives a rank. The last ranks may get fewer, or none."""
     rows = torch.atleast_1d(whole)
     share = -(-len(rows) // ranks)

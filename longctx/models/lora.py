@@ -8,9 +8,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel, set_seed
 
-from longctx.config import Recipe, UserError, blaming
+from longctx.config import Recipe
+from longctx.errors import UserError, as_user_error
 from longctx.hf.decoder import output_head
-from longctx.hf.token_rows import train_rows
+from longctx.hf.layers.token_rows import train_rows
 from longctx.models.building import from_text_only_name, text_parameters, towers
 from longctx.models.spec import ModelSpec, TokenRows, module_names
 
@@ -28,7 +29,7 @@ def make_trainable(model: PreTrainedModel, recipe: Recipe, spec: ModelSpec) -> T
     lora = _recipes_lora(model, recipe) if spec.lora is None else _adapters_lora(model, recipe, spec.lora)
     _prepare_embeddings(model, lora, recipe)
     unreached = towers(model)
-    with blaming("cannot add LoRA to this model"):
+    with as_user_error("cannot add LoRA to this model"):
         adapted = get_peft_model(model, lora)
     for path in unreached if spec.lora else ():  # an adapter may have been trained on images too
         model.get_submodule(path).requires_grad_(False)

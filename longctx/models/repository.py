@@ -13,7 +13,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from longctx.config import UserError, blaming
+from longctx.errors import UserError, as_user_error
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 
@@ -46,7 +46,7 @@ class Repository:
             return Repository(str(path.absolute()))
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise UserError(f"{label} {name} does not exist")
-        with blaming(f"{label} {name} is neither a model's folder nor a model that the Hub gives us"):
+        with as_user_error(f"{label} {name} is neither a model's folder nor a model that the Hub gives us"):
             try:
                 file = hf_hub_download(name, CONFIG, revision=revision)
             except EntryNotFoundError:
@@ -61,7 +61,7 @@ class Repository:
         """Return the path of one file, downloaded if need be, or None if there is no such file."""
         if not self.on_hub:
             return path if (path := Path(self.name, name)).is_file() else None
-        with blaming(f"cannot download {name} of {self.name}"), contextlib.suppress(EntryNotFoundError):
+        with as_user_error(f"cannot download {name} of {self.name}"), contextlib.suppress(EntryNotFoundError):
             return Path(hf_hub_download(self.name, name, revision=self.revision))
         return None
 
@@ -69,7 +69,7 @@ class Repository:
         """Return the paths of the files that match, by name. Offline, those are the ones in the Hub's cache."""
         folder = Path(self.name)
         if self.on_hub:
-            with blaming(f"cannot download {self.name}"), contextlib.suppress(LocalEntryNotFoundError):
+            with as_user_error(f"cannot download {self.name}"), contextlib.suppress(LocalEntryNotFoundError):
                 snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
             folder = next(filter(None, map(self.file, (CONFIG, ADAPTER_CONFIG)))).parent
         found = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
@@ -78,5 +78,8 @@ class Repository:
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (path := self.file(name)) is None:
             return None
-        with blaming(f"cannot read {path}"):
-            return dict(json.loads(path.read_bytes()))
+        with as_user_error(f"cannot read {path}"):
+            contents = json.loads(path.read_bytes())
+        if not isinstance(contents, dict):
+            raise UserError(f"{path} must hold a JSON object")
+        return contents

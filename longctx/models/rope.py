@@ -5,8 +5,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from longctx.config import Recipe, UserError
-from longctx.hf.rotary import rope_parameter_sets
+from longctx.config import Recipe
+from longctx.errors import UserError
+from longctx.hf.layers.rope_tables import rope_parameter_sets
 from longctx_kernels.runtime import say_once
 
 _NOT_ABOUT_SCALING = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}

@@ -10,7 +10,7 @@ _AT_MOST = {
 }  # fmt: skip
 
 
-def shrunken(config: Any) -> Any:
+def shrink_config(config: Any) -> Any:
     """Heads, head dim and RoPE stay, and there is a layer of each type. Dropout and a router's loss are left out."""
     config = copy.deepcopy(config)
     text = config.get_text_config()

@@ -11,7 +11,8 @@ import torch
 from peft import LoraConfig
 from transformers import AutoConfig, PreTrainedConfig
 
-from longctx.config import Recipe, UserError, as_list, blaming
+from longctx.config import Recipe, as_list
+from longctx.errors import UserError, as_user_error
 from longctx.models.repository import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository
 from longctx.models.rope import copy_rope, extend_context, state_scaled_context
 from longctx.models.weights.quantization import BNB_4BIT, Quantization, take_quantization
@@ -71,7 +72,9 @@ def describe_model(recipe: Recipe, *, may_exceed: bool = False) -> tuple[Recipe,
         recipe = _with_lora_keys(recipe, spec.lora)
     text = spec.config.get_text_config()
     extend_context(text, recipe, may_exceed=may_exceed)
-    with blaming(f"{text.model_type} does not take these RoPE settings; try rope_type longrope, or rope_theta alone"):
+    with as_user_error(
+        f"{text.model_type} does not take these RoPE settings; try rope_type longrope, or rope_theta alone"
+    ):
         text.validate()
     return recipe, spec
 
@@ -79,7 +82,7 @@ def describe_model(recipe: Recipe, *, may_exceed: bool = False) -> tuple[Recipe,
 def describe_base(base: Repository, trust_remote_code: bool) -> ModelSpec:
     """Return a model as it is published."""
     needs_code = not trust_remote_code and "auto_map" in (base.read_json(CONFIG) or {})
-    with blaming(f"cannot read the {CONFIG} of {base.name}" + " without trust_remote_code" * needs_code):
+    with as_user_error(f"cannot read the {CONFIG} of {base.name}" + " without trust_remote_code" * needs_code):
         published = AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust_remote_code)
     quantization, config = take_quantization(published, base), copy.deepcopy(published)
     state_scaled_context(config.get_text_config())
@@ -96,7 +99,7 @@ def read_lora_config(settings: dict[str, object], source: str) -> LoraConfig:
     if unsupported:
         raise UserError(f"{source} uses {unsupported[0]}, which longctx cannot train; merge it into its base first")
     ours = {"task_type": "CAUSAL_LM", "inference_mode": False, "init_lora_weights": True, "auto_mapping": None}
-    with blaming(f"PEFT does not take the {ADAPTER_CONFIG} of {source}"):
+    with as_user_error(f"PEFT does not take the {ADAPTER_CONFIG} of {source}"):
         return LoraConfig.from_peft_type(**settings | ours | {"trainable_token_indices": None})
 
 
@@ -129,7 +132,7 @@ def _describe_adapter(adapter: Repository, settings: dict[str, object], trust_re
         )
     spec = describe_base(base, trust_remote_code)
     if (trained_with := adapter.read_json(ADAPTER_BASE_CONFIG)) is not None:
-        with blaming(f"cannot read the {ADAPTER_BASE_CONFIG} of {adapter.name}"):
+        with as_user_error(f"cannot read the {ADAPTER_BASE_CONFIG} of {adapter.name}"):
             text = type(spec.config).from_dict(trained_with).get_text_config()
         state_scaled_context(text)
         copy_rope(text, spec.config.get_text_config())

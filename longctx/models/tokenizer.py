@@ -4,7 +4,8 @@ from pathlib import Path
 
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from longctx.config import Recipe, UserError, as_list, blaming
+from longctx.config import Recipe, as_list
+from longctx.errors import UserError, as_user_error
 from longctx.models.repository import Repository
 from longctx.models.spec import ModelSpec
 
@@ -37,7 +38,7 @@ def tokenizer_source(spec: ModelSpec) -> Repository:
 def _tokenizer_of(source: Repository, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
     if not source.files(VOCABULARY_FILES):
         return None
-    with blaming(f"cannot load the tokenizer of {source.name}"):
+    with as_user_error(f"cannot load the tokenizer of {source.name}"):
         tokenizer = AutoTokenizer.from_pretrained(
             source.name, revision=source.revision, trust_remote_code=trust_remote_code
         )
@@ -56,9 +57,9 @@ def _chat_template(given: str, trust_remote_code: bool) -> str | dict[str, str]:
     if path.suffix.lower() == ".json":
         raise UserError(f"chat_template {given}: give the model's folder, or the template alone in a .jinja file")
     if path.is_file() or path.suffix.lower() in (".jinja", ".j2"):
-        with blaming(f"cannot read chat_template {given} as UTF-8"):
+        with as_user_error(f"cannot read chat_template {given} as UTF-8"):
             return path.read_text(encoding="utf-8-sig")
-    with blaming(f"chat_template {given} is neither a template, a file nor a model"):
+    with as_user_error(f"chat_template {given} is neither a template, a file nor a model"):
         source = Repository(str(path)) if path.is_dir() else Repository.find(given, "chat_template")
         template = getattr(_tokenizer_of(source, trust_remote_code), "chat_template", None)
     if not template:

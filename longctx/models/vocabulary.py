@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx.config import Recipe, as_list
 from longctx.hf.decoder import output_head
-from longctx.hf.token_rows import DELTAS
+from longctx.hf.layers.token_rows import DELTAS
 from longctx.models.adapter import SavedAdapter
 from longctx.models.building import meta_model, path_of, stock_name
 from longctx.models.lora import make_trainable, stock_model_of

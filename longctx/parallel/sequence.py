@@ -20,7 +20,7 @@ Call = AttentionCall | RingCall
 _DEFAULTS = Options()
 
 
-class SpreadSequence:
+class ShardedSequence:
     """A sequence whose blocks are dealt among a ring's ranks, and whose shares are cut among their Ulysses ranks."""
 
     def __init__(self, tokens: int, groups: Groups, device: torch.device) -> None:
@@ -28,14 +28,14 @@ class SpreadSequence:
         self._dealt = deal(tokens, groups.ring.size, groups.ulysses.size, device)
         self._held = self._dealt.view(groups.sequence.size, -1)[groups.sequence.rank]
 
-    def own_part(self, whole: Tensor, padding: float = 0) -> Tensor:
+    def local_part(self, whole: Tensor, padding: float = 0) -> Tensor:
         """Return this rank's rows of a tensor of [tokens, ...]. All ranks get equally many, padded if need be."""
         surplus = whole.new_full((self._dealt.numel() - self.tokens, *whole.shape[1:]), padding)
         return torch.cat([whole, surplus])[self._held]
 
-    def whole(self, own_part: Tensor) -> Tensor:
-        """Gather what `own_part` has cut, on every rank. All ranks must use the result in the same way."""
-        return _Gather.apply(own_part, self.groups)[self._dealt.flatten().argsort()[: self.tokens]]
+    def whole(self, local_part: Tensor) -> Tensor:
+        """Gather what `local_part` has cut, on every rank. All ranks must use the result in the same way."""
+        return _Gather.apply(local_part, self.groups)[self._dealt.flatten().argsort()[: self.tokens]]
 
     def local_spans(self, spans: Spans) -> list[Spans | None]:
         """Return the whole sequence's spans as `attend` takes them: this rank's against each rank's keys."""

@@ -3,7 +3,7 @@ import json
 from longctx.config import Recipe
 from longctx.data.documents import Encoder
 from longctx.data.sources import find_sources
-from longctx.train.inputs import training_data
+from longctx.training.inputs import training_data
 from tests.tokenizer import character_tokenizer
 
 

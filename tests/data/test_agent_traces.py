@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from longctx.config import UserError
 from longctx.data.chat import ChatFormat
 from longctx.data.report import summary
+from longctx.errors import UserError
 from tests.data.loading import ids, lines, targets, texts
 from tests.data.published import TOOLS, answer, calling, render, result, tokenizer_for, trained, user
 from tests.tokenizer import byte_tokenizer

@@ -5,9 +5,9 @@ import os
 import datasets
 import pytest
 
-from longctx.config import UserError
 from longctx.data import cache
 from longctx.data.sources import files
+from longctx.errors import UserError
 from tests.data.loading import documents, lines, read, texts
 from tests.tokenizer import character_tokenizer
 

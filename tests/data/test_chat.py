@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from longctx.config import UserError
+from longctx.errors import UserError
 from tests.data.loading import documents, ids, lines, read, targets, texts
 from tests.data.published import source, trained
 from tests.tokenizer import character_tokenizer
-from tests.train.runs import save_model, train, write_rows
+from tests.training.runs import save_model, train, write_rows
 
 SIMPLE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
 SIMPLE += "{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -1,7 +1,7 @@
 import pytest
 
-from longctx.config import UserError
 from longctx.data.documents import Status
+from longctx.errors import UserError
 from tests.data.loading import ids, lines, targets, texts
 from tests.tokenizer import character_tokenizer
 

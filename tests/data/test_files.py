@@ -11,9 +11,10 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
-from longctx.config import Source, UserError
+from longctx.config import Source
 from longctx.data.report import summary
 from longctx.data.sources import formats
+from longctx.errors import UserError
 from tests.data.loading import ids, lines, read, texts
 from tests.data.published import tokenizer_for
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from longctx.config import Recipe, Source, UserError
+from longctx.config import Recipe, Source
 from longctx.data.report import summary
 from longctx.data.sources import find_sources
+from longctx.errors import UserError
 from tests.data.loading import lines
-from tests.train.runs import save_model, train
+from tests.training.runs import save_model, train
 
 ROW = lines({"text": "a"})
 

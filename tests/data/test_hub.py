@@ -2,8 +2,9 @@
 
 import pytest
 
-from longctx.config import Source, UserError
+from longctx.config import Source
 from longctx.data.report import summary
+from longctx.errors import UserError
 from tests.data.fake_hub import FIRST, SECOND
 from tests.data.loading import ids, read, texts
 

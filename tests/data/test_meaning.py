@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from longctx.config import UserError
 from longctx.data.report import summary
+from longctx.errors import UserError
 from tests.data.loading import documents, ids, lines, targets, texts
 from tests.data.published import tokenizer_for, trained
 

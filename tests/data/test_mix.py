@@ -7,7 +7,7 @@ from longctx.cli import main
 from longctx.config import Recipe, Source
 from longctx.data.steps import Steps
 from tests.data.loading import lines, read
-from tests.train.runs import flags, save_model
+from tests.training.runs import flags, save_model
 
 
 @pytest.fixture

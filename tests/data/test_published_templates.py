@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from longctx.config import UserError
 from longctx.data.chat import ChatFormat
+from longctx.errors import UserError
 from tests.data.published import CONVERSATIONS, NAMES, render, source, tokenizer_for
 
 # Where the targets differ from TRL's: who trains the text, the templates, the text, and why that is right.

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from longctx.cli import main
-from longctx.train import checkpoint_format
-from longctx.train.continuity import is_same_run
+from longctx.training import checkpoint_format
+from longctx.training.checkpoint.compatibility import is_same_run
 from tests.data.fake_hub import SECOND
 from tests.data.loading import lines
 from tests.tokenizer import byte_tokenizer
-from tests.train.runs import flags, read_metrics, save_model, write_rows
+from tests.training.runs import flags, read_metrics, save_model, write_rows
 
 TEMPLATE = (
     "{% for m in messages %}<|who|>{{ m.role }}:{{ m.content }}<|over|>\n{% endfor %}"

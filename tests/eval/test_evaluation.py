@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 from longctx.cli import main
 from tests.hf.models import tiny_model
 from tests.parallel.ranks import on_ranks
-from tests.train.runs import flags, labelled_rows, read_metrics, save_model, train, write_rows
-from tests.train.test_engines import run_commands
-from tests.train.test_resume import run
+from tests.training.runs import flags, labelled_rows, read_metrics, save_model, train, write_rows
+from tests.training.test_engines import run_commands
+from tests.training.test_resume import run
 
 
 @pytest.fixture

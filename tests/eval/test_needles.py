@@ -13,8 +13,8 @@ from longctx.eval.needles import Cell, Needles
 from tests.hf.models import tiny_model
 from tests.parallel.ranks import on_ranks
 from tests.tokenizer import character_tokenizer
-from tests.train.runs import flags, save_model
-from tests.train.test_engines import run_commands
+from tests.training.runs import flags, save_model
+from tests.training.test_engines import run_commands
 
 
 @pytest.mark.parametrize("depth", [0, 0.3, 1])

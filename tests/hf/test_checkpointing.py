@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 import longctx
-from longctx.hf import offload
+from longctx.memory import offload
 from tests.hf.models import assert_same_gradients, each_alone, gradients, packed, random_documents, tiny_model
 from tests.probes import attention_forwards
 

@@ -8,7 +8,7 @@ import torch
 import longctx
 from longctx.cli import main
 from tests.hf.models import assert_same_gradients, gradients, packed, random_documents, tiny_model
-from tests.train.runs import flags, read_metrics
+from tests.training.runs import flags, read_metrics
 
 
 def gpt2(**changes):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import longctx
-from longctx.hf import attention
-from longctx.models.shrink import shrunken
+from longctx.hf.mixers import attention
+from longctx.models.shrink import shrink_config
 from tests.hf.families import ALL_FAMILIES, tiny_family
 from tests.hf.models import packed, padded, random_documents
 from tests.hf.models_page import NOT_TESTED, listed_rows, row_of
@@ -98,7 +98,7 @@ def test_a_shrunken_config_keeps_each_type_of_layers_own_sizes():
         return {kind: (layer.head_dim, layer.num_key_value_heads) for kind, layer in layers}
 
     config = tiny_family("gemma4_unified_text").config
-    small = shrunken(config)
+    small = shrink_config(config)
     assert (small.num_hidden_layers, small.num_kv_shared_layers, sizes(small)) == (2, 0, sizes(config))
 
 

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import longctx
-from longctx.hf.fp8_products import fp8_linear
+from longctx.hf.layers.fp8_products import fp8_linear
 from tests.hf.models import each_alone, gradients, packed, random_documents, tiny_model
 
 BOTH = {"fp8_attention": True, "fp8_linear": True}

@@ -4,7 +4,7 @@ from peft import LoraConfig, get_peft_model
 from transformers.models.llama import modeling_llama
 
 import longctx
-from longctx.hf.fused_norm import as_sandwich_layer
+from longctx.hf.layers.norm import as_sandwich_layer
 from longctx_kernels.layers import pointwise
 from tests.hf.models import assert_same_gradients, each_alone, random_documents, tiny_model
 

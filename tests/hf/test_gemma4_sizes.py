@@ -3,10 +3,10 @@
 import pytest
 
 import longctx
+from longctx.hf.activations import activation_costs
 from longctx.hf.decoder import decoder_layers
-from longctx.hf.flops import ModelFlops
-from longctx.hf.layer_plan import LayerPlan
-from longctx.hf.memory import activation_costs
+from longctx.memory.layer_plan import LayerPlan
+from longctx.models.flops import ModelFlops
 from tests.hf.models import tiny_model
 
 

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 import longctx
-from longctx.hf import cached
+from longctx.hf.batch import cached_layout as cached
 from tests.hf.models import FAMILIES, LENGTH_DEPENDENT, packed, padded, random_documents, tiny_model
 from tests.probes import attention_forwards, largest_allocation, no_host_sync
 

@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 import longctx
 from longctx.config import Recipe
-from longctx.hf import memory
+from longctx.hf import activations as memory
 from longctx.hf.decoder import decoder_layers, text_decoder
-from longctx.hf.flops import ModelFlops
-from longctx.hf.layer_plan import LayerPlan
-from longctx.train.plan.fit import fit
-from longctx.train.plan.hardware import Hardware
+from longctx.memory.layer_plan import LayerPlan
+from longctx.models.flops import ModelFlops
+from longctx.training.plan.fit import fit
+from longctx.training.plan.hardware import Hardware
 from tests.hf.families import tiny_family
 from tests.hf.models import BATCHES, assert_same_gradients, each_alone, gradients, packed, random_documents, real
 from tests.parallel.ranks import on_ranks

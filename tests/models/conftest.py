@@ -1,6 +1,6 @@
 import pytest
 
-from tests.train.runs import labelled_rows, save_model, write_rows
+from tests.training.runs import labelled_rows, save_model, write_rows
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import longctx
 from longctx.cli import main
 from longctx.models.export import weight_files
 from longctx.models.export.rounding import rounded
-from longctx.train import loop
+from longctx.training import loop
 from tests.hf.families import tiny_family
 from tests.hf.models import tiny_model
 from tests.hf.models_page import listed_rows
@@ -29,7 +29,7 @@ from tests.models.published import (
     store,
     stored,
 )
-from tests.train.runs import flags, logits_after_training, save_model, train
+from tests.training.runs import flags, logits_after_training, save_model, train
 
 LORA_OR_NOT = pytest.mark.parametrize("lora", [{}, {"lora_r": 4}], ids=["all weights", "lora"])
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.train.runs import labelled_rows, logits_after_training, save_model, train, write_rows
+from tests.training.runs import labelled_rows, logits_after_training, save_model, train, write_rows
 
 KINDS = ["linear", "dynamic", "yarn", "llama3", "longrope"]
 CASES = [

@@ -10,12 +10,12 @@ from longctx.cli import main
 from longctx.config import Recipe
 from longctx.models.loading import dry_run, load_model
 from longctx.models.spec import describe_model
-from longctx.train.plan.state import state_of
+from longctx.training.plan.state import state_of
 from tests.hf.models import assert_same_gradients
 from tests.models.published import assert_gives, edit_json, some_tokens, store, stored
 from tests.parallel.ranks import on_ranks
-from tests.train.runs import flags, logits_after_training, one_large_batch, read_metrics, save_model, train
-from tests.train.test_engines import run_commands
+from tests.training.runs import flags, logits_after_training, one_large_batch, read_metrics, save_model, train
+from tests.training.test_engines import run_commands
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 40}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

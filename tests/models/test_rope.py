@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from longctx.config import Recipe, UserError
+from longctx.config import Recipe
+from longctx.errors import UserError
 from longctx.models.loading import load_model
 from longctx.models.rope import extend_context
 from longctx.models.spec import ModelSpec

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longctx
 from longctx.config import Recipe
-from longctx.hf.token_rows import DELTAS
+from longctx.hf.layers.token_rows import DELTAS
 from longctx.models.loading import load_model
 from longctx.models.spec import ModelSpec, TokenRows
 from longctx.models.vocabulary import shared_rows
@@ -18,8 +18,8 @@ from tests.hf.models import assert_same_gradients, each_alone, gradients, packed
 from tests.models.published import CHAT, TEMPLATE, assert_gives, some_tokens, store, stored
 from tests.parallel.ranks import on_ranks
 from tests.tokenizer import character_tokenizer
-from tests.train.runs import logits_after_training, read_metrics, save_model, train, write_rows
-from tests.train.test_engines import run_commands
+from tests.training.runs import logits_after_training, read_metrics, save_model, train, write_rows
+from tests.training.test_engines import run_commands
 
 MARKERS = ["<|who|>", "<|over|>"]
 

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 
-import longctx.train.loop  # noqa: F401
+import longctx.training.loop  # noqa: F401
 import tests.hf.models  # noqa: F401
 
 with contextlib.suppress(ImportError):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from longctx.parallel import layout, ring
 from longctx.parallel.groups import Groups, ulysses_size
 from longctx.parallel.overlap import TRANSFER_SMS
-from longctx.parallel.sequence import SpreadSequence
+from longctx.parallel.sequence import ShardedSequence
 from longctx_kernels import Spans
 from longctx_kernels.attention.contract import Options
 from tests.kernels.oracle import ON_HOPPER, plain_attention
@@ -27,11 +27,11 @@ def assert_spread_attention(groups, spans, heads, kv_heads, dims=(8, 8), dtype=t
     out = plain_attention(*exact[:3], spans.lo, spans.hi, sinks=exact[3] if sinks else None, **options)[0]
     want = [out, *torch.autograd.grad(out, exact, d_out.double())]
 
-    sequence = SpreadSequence(tokens, groups, device)
-    leaves = [t.requires_grad_() for t in (*map(sequence.own_part, qkv), *sinks)]
+    sequence = ShardedSequence(tokens, groups, device)
+    leaves = [t.requires_grad_() for t in (*map(sequence.local_part, qkv), *sinks)]
     options = Options(**options, fp8=fp8)
     out = sequence.attend(leaves[:3], sequence.local_spans(spans), options, sinks=leaves[3] if sinks else None)
-    got = [out, *torch.autograd.grad(out, leaves, sequence.own_part(d_out))]
+    got = [out, *torch.autograd.grad(out, leaves, sequence.local_part(d_out))]
     if sinks:
         dist.all_reduce(got[4])
     for a, b in zip([*map(sequence.whole, got[:4]), *got[4:]], want, strict=True):
@@ -41,20 +41,20 @@ def assert_spread_attention(groups, spans, heads, kv_heads, dims=(8, 8), dtype=t
 
 def assert_dropout(groups):
     """No one-process mask matches, so the gradient is held to finite differences, and the mask to its statistics."""
-    sequence, spans = SpreadSequence(96, groups, "cpu"), Spans.full([96])
+    sequence, spans = ShardedSequence(96, groups, "cpu"), Spans.full([96])
 
     def attend(qkv):
         torch.manual_seed(0)
         return sequence.whole(sequence.attend(qkv, sequence.local_spans(spans), Options(dropout=0.5)))
 
     qkv, direction = torch.randn(2, 3, 96, 2, 4).double().movedim(2, 0).unbind(1)
-    qkv, direction = (sequence.own_part(t).movedim(1, 0) for t in (qkv, direction))
+    qkv, direction = (sequence.local_part(t).movedim(1, 0) for t in (qkv, direction))
     slope = (torch.autograd.grad(attend(qkv.requires_grad_()).square().sum(), qkv)[0] * direction).sum()
     dist.all_reduce(slope)
     after, before = (attend(qkv + step * direction).square().sum().item() for step in (1e-6, -1e-6))
     assert slope.item() / groups.sequence.size == pytest.approx((after - before) / 2e-6, rel=1e-5)
 
-    one_hot = sequence.own_part(torch.eye(96)[:, None].expand(-1, 2, -1))
+    one_hot = sequence.local_part(torch.eye(96)[:, None].expand(-1, 2, -1))
     signs = attend((0 * one_hot, 0 * one_hot, one_hot)).transpose(0, 1).flatten(0, 1) * 96 - 1
     assert signs.mean().abs() < 0.04
     for lines in (signs, signs.T):
@@ -94,7 +94,7 @@ def transfers_and_skips():
             return super().wait()
 
     ring.PassOn = Watched
-    sequence, x = SpreadSequence(60, groups, "cpu"), torch.randn(20, 1, 4)
+    sequence, x = ShardedSequence(60, groups, "cpu"), torch.randn(20, 1, 4)
     with attention_forwards() as forwards:
         sequence.attend((x, x, x), sequence.local_spans(Spans.causal([60])))
     assert (events, len(forwards)) == (["send", "wait after 1", "send", "wait after 2"], 3)

@@ -5,7 +5,6 @@ import functools
 import re
 from collections.abc import Iterator
 
-from longctx.config import UserError
 from longctx.data.chat.grammar import Grammar
 from longctx.data.chat.reasoning import ThinkTags
 from longctx.data.chat.spelling import hide_in_content
@@ -13,6 +12,7 @@ from longctx.data.chat.template import ANSWER, ARGUMENT, CALL, QUESTION, RESULT,
 from longctx.data.notes import Note, Notes, Topic, remark
 from longctx.data.rows.types import Message
 from longctx.data.rows.values import as_json
+from longctx.errors import UserError
 
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 

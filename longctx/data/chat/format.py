@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from longctx.config import UserError
 from longctx.data.chat.account import Accountant
 from longctx.data.chat.adapting import Adapter
 from longctx.data.chat.grammar import Grammar
@@ -20,6 +19,7 @@ from longctx.data.chat.template import TOOL, Setting, Template
 from longctx.data.notes import Note, Notes, Topic, remark
 from longctx.data.rows.types import Conversation, Message, Span
 from longctx.data.tokenising import Passage
+from longctx.errors import UserError
 from longctx_kernels.runtime import say_once
 
 _NOT_OPTIONS = {"chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "tools", "messages"}

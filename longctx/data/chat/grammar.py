@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection, Iterable
 
-from longctx.config import UserError
 from longctx.data.chat.reasoning import WELL_KNOWN, ThinkTags
 from longctx.data.chat.template import ANSWER, ARGUMENT, CALL, QUESTION, RESULT, Setting, Template
 from longctx.data.rows.types import Message
+from longctx.errors import UserError
 
 # What looks like a token counts as one when text is cut, since a template may be used with another model's tokenizer.
 _LIKE_A_TOKEN = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"

@@ -10,11 +10,11 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from longctx.config import UserError
 from longctx.data.chat.reasoning import ThinkTags
 from longctx.data.chat.spelling import STEM, map_strings
 from longctx.data.chat.template import Setting, Template
 from longctx.data.rows.types import JsonObject, Message, Span
+from longctx.errors import UserError
 
 _MARK = re.compile(rf"{STEM}m(\d+)z")
 _FIRST_WORD = re.compile(r"<[^<>]{1,40}>|/\w+|.", re.DOTALL)

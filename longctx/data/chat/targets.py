@@ -10,11 +10,11 @@ import re
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from longctx.config import UserError
 from longctx.data.chat.grammar import Grammar
 from longctx.data.chat.marks import Layout, Part, remove_marks
 from longctx.data.chat.template import Setting, Template
 from longctx.data.rows.types import Message, Span
+from longctx.errors import UserError
 
 _REMEMBERED_PROMPTS, _LONGEST_REMEMBERED_GAP = 4096, 512
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from longctx.config import UserError, blaming
 from longctx.data.rows.messages import REASONING_KEYS
 from longctx.data.rows.types import JsonObject, Message, ToolCall
 from longctx.data.rows.values import as_json, decoded
+from longctx.errors import UserError, as_user_error
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -52,7 +52,7 @@ class Template:
     def render(self, messages: Sequence[Message], setting: Setting, prompt: bool = False) -> str:
         spelled = [self._spelled(message) for message in messages]
         tools: Any = [tool.get("function", tool) for tool in setting.tools] if self._bare_tools else list(setting.tools)
-        with blaming("the chat template fails"):
+        with as_user_error("the chat template fails"):
             text = self.tokenizer.apply_chat_template(
                 spelled,
                 tools=tools or None,

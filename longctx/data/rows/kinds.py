@@ -5,13 +5,14 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from longctx.config import COLUMNS, Source, UserError
+from longctx.config import COLUMNS, Source
 from longctx.data.notes import Note, Notes, Topic, remark
 from longctx.data.rows.loss_flags import FLAGS, looks_like_a_flag
 from longctx.data.rows.messages import MEDIA, MessageReader, read_tools
 from longctx.data.rows.tokens import PROMPT_LENGTHS, TARGET_MASKS, pop_tokens
 from longctx.data.rows.types import Conversation, JsonObject, Message, Record, Row, Text
 from longctx.data.rows.values import as_flag, as_json, as_text, decoded, describe_keys, is_empty, is_null
+from longctx.errors import UserError
 
 # Each kind, and the columns that it needs. The first that fits is taken: many datasets carry a `text` beside the rest.
 _KINDS = {

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from longctx.config import UserError
 from longctx.data.rows.types import JsonObject, Span
 from longctx.data.rows.values import as_flag, as_json, is_null
+from longctx.errors import UserError
 
 # Each key, and the value with which it says "learn this".
 FLAGS = dict.fromkeys(

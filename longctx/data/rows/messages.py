@@ -5,11 +5,11 @@ import re
 from collections.abc import Container, Iterator
 from typing import Any
 
-from longctx.config import UserError
 from longctx.data.notes import Note, Notes, Topic, remark
 from longctx.data.rows.loss_flags import pop_flag, pop_untrained_spans
 from longctx.data.rows.types import JsonObject, Message, ToolCall
 from longctx.data.rows.values import as_json, as_text, decoded, describe_keys, is_empty, is_null
+from longctx.errors import UserError
 
 MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos", "pixel_values")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

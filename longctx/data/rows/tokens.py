@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from longctx.config import UserError
 from longctx.data.rows.loss_flags import looks_like_a_flag
 from longctx.data.rows.types import JsonObject, Tokens
 from longctx.data.rows.values import decoded, is_empty
+from longctx.errors import UserError
 from longctx_kernels.layers.cross_entropy import IGNORE
 
 # In each of these, 1 marks a target. Where a row has several, a target needs them all, as in TRL.

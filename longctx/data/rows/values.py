@@ -4,8 +4,8 @@ import json
 import math
 from typing import Any
 
-from longctx.config import UserError
 from longctx.data.rows.types import JsonObject
+from longctx.errors import UserError
 
 
 def decoded(value: Any, name: str) -> Any:

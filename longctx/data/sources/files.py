@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from longctx.config import Source, UserError
+from longctx.config import Source
 from longctx.data.rows import Record, RowReader
 from longctx.data.sources.formats import format_of, read_records
+from longctx.errors import UserError
 
 _CLOCK_STEP_NS = 2 * 10**9  # of the coarsest file systems
 

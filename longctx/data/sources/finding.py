@@ -8,11 +8,12 @@ import sysconfig
 from collections.abc import Container
 from pathlib import Path
 
-from longctx.config import Recipe, Source, UserError, as_list
+from longctx.config import Recipe, Source, as_list
 from longctx.data.sources import folders, splits
 from longctx.data.sources.files import Files
 from longctx.data.sources.formats import format_of
 from longctx.data.sources.hub import Hub, Pins
+from longctx.errors import UserError
 from longctx_kernels.runtime import say_once
 
 STDLIB = "stdlib:"

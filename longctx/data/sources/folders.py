@@ -11,9 +11,10 @@ from typing import Literal
 import datasets
 
 from longctx import ownership
-from longctx.config import Source, UserError
+from longctx.config import Source
 from longctx.data.rows import RowReader
 from longctx.data.sources.formats import read_records, row_format, suffix_of
+from longctx.errors import UserError
 
 Skipped = dict[Path, str]
 PROSE = {".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".raw", ".tokens"}

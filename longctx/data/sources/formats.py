@@ -16,10 +16,10 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from longctx.config import UserError
 from longctx.data.notes import Note, remark
 from longctx.data.rows import Record, RowReader
 from longctx.data.sources.tables import arrow_batches, parquet_batches, table_records
+from longctx.errors import UserError
 
 ROW_FORMATS = {
     ".jl": "jsonl", ".jsonl": "jsonl", ".jsonlines": "jsonl", ".ndjson": "jsonl", ".json": "json",

@@ -18,11 +18,12 @@ import filelock
 from datasets.exceptions import DatasetNotFoundError
 
 from longctx import atomic
-from longctx.config import Source, UserError, blaming
+from longctx.config import Source
 from longctx.data import cache
 from longctx.data.rows import Record, RowReader
 from longctx.data.sources.files import Stamp
 from longctx.data.sources.tables import ROWS_AT_ONCE, table_records
+from longctx.errors import UserError, as_user_error
 from longctx_kernels.runtime import say_once
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -60,7 +61,7 @@ class Hub:
     def records(self) -> Iterator[Record]:
         rows = self._rows(self.split)
         self.size = None if self._streaming else len(rows)
-        with blaming(f"cannot read {self._label}"):
+        with as_user_error(f"cannot read {self._label}"):
             batches = rows.with_format("arrow").iter(ROWS_AT_ONCE)  # which decodes no images
             for record in table_records(batches, self.source.path, RowReader(self.source)):
                 self.position += 1
@@ -126,7 +127,7 @@ class Hub:
 
     def _load_builder(self, revision: str | None) -> datasets.DatasetBuilder:
         options = {"revision": revision} if revision else {}
-        with blaming(f"{self._label} does not exist here, and the Hub does not give it to us"):
+        with as_user_error(f"{self._label} does not exist here, and the Hub does not give it to us"):
             return datasets.load_dataset_builder(self.source.path, self.source.subset, **options)
 
     def _rows(self, split: str) -> datasets.Dataset | datasets.IterableDataset:
@@ -135,7 +136,7 @@ class Hub:
             self._builder = self._load_builder(commit if _COMMIT.fullmatch(commit) else self.source.revision)
         if self._builder.hash != commit:  # offline, the library takes whatever it has
             raise UserError(f"{self._label} is not cached at {commit[:12]}, and the Hub does not give it to us")
-        with blaming(f"cannot load {self._label}"):
+        with as_user_error(f"cannot load {self._label}"):
             if self._streaming:
                 return self._builder.as_streaming_dataset(split)
             self._builder.download_and_prepare()

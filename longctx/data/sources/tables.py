@@ -8,9 +8,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from longctx.config import UserError
 from longctx.data.rows import Record, RowReader
 from longctx.data.rows.types import UNREAD
+from longctx.errors import UserError
 
 ROWS_AT_ONCE = 32  # a row may be a whole book
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from longctx.config import Recipe
 from longctx.hf.decoder import output_head
-from longctx.hf.token_rows import DELTAS
+from longctx.hf.layers.token_rows import DELTAS
 from longctx.models.adapter import TOKEN_VALUES, SavedAdapter
 from longctx.models.building import PEFT_PREFIX, is_auto_causal_lm, path_of, stock_name
 from longctx.models.export.merge import is_tied

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from longctx._compat.transformers import Conversion
 from longctx.config import Recipe
 from longctx.hf.decoder import output_head
-from longctx.hf.token_rows import DELTAS
+from longctx.hf.layers.token_rows import DELTAS
 from longctx.models.building import is_adapter_weight, path_of, stock_name
 from longctx.models.export.rounding import rounded
 from longctx.models.lora import TrainableModel, stock_model_of

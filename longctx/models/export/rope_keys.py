@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from longctx.hf.rotary import rope_parameter_sets
+from longctx.hf.layers.rope_tables import rope_parameter_sets
 from longctx.models.rope import UNSCALED, context_length, copy_rope, scalable_rope, state_scaled_context
 from longctx.models.spec import ModelSpec
 from longctx_kernels.runtime import say_once

@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from longctx._compat.transformers import Conversion, as_saved, find_conversions
-from longctx.config import Recipe, UserError
+from longctx.config import Recipe
+from longctx.errors import UserError
 from longctx.models.adapter import SavedAdapter
 from longctx.models.building import meta_model, path_of
 from longctx.models.spec import ModelSpec, torch_dtype

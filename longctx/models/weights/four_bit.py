@@ -6,7 +6,8 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from longctx._compat.transformers import is_skipped
-from longctx.config import Recipe, UserError
+from longctx.config import Recipe
+from longctx.errors import UserError
 from longctx.hf.decoder import decoder_layers, text_decoder
 from longctx.models.building import is_adapter_weight, stock_name
 from longctx.models.spec import ModelSpec, module_names, torch_dtype

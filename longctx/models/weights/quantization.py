@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from longctx.config import UserError
+from longctx.errors import UserError
 from longctx.models.repository import Repository
 from longctx.models.weights.stored import LazyTensor, Weights
 

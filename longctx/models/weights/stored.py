@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
-from longctx.config import UserError, blaming
+from longctx.errors import UserError, as_user_error
 from longctx.models.repository import Repository
 
 _ENTRY_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)  # in transformers' order
@@ -39,10 +39,12 @@ def stored_tensors(repository: Repository) -> dict[str, Tensor]:
     """Return every tensor of a model, mapped and not yet read. The mapping outlives a file that is deleted."""
     if (entry := weights_entry(repository)) is None:
         raise UserError(f"cannot find the weights of {repository.name} (random_init needs none)")
-    index = repository.read_json(entry) if entry.endswith(".json") else None
+    index = (repository.read_json(entry) or {}).get("weight_map") if entry.endswith(".json") else {"": entry}
+    if not isinstance(index, dict):
+        raise UserError(f"the {entry} of {repository.name} has no weight_map")
     tensors: dict[str, Tensor] = {}
-    with blaming(f"cannot read the weights of {repository.name}"):
-        names = sorted(set(index["weight_map"].values())) if index else [entry]
+    with as_user_error(f"cannot read the weights of {repository.name}"):
+        names = sorted(set(map(str, index.values())))
         repository.files(names)  # downloads them side by side
         for name in names:
             if (path := repository.file(name)) is None:

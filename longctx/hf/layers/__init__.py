@@ -1,0 +1,1 @@
+"""Faster forwards for the modules inside a decoder layer."""

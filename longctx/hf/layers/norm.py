@@ -1,0 +1,137 @@
+"""Fused RMSNorm, alone and with the residual connection that follows it in Gemma's layers."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longctx.hf.layers.probing import agrees, stand_in
+from longctx.hf.overrides import Forward, by_name, sole_replacement, under_decorators
+from longctx_kernels.layers import pointwise
+from longctx_kernels.runtime import launch_bound
+
+_POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+_SANDWICH = {"input_layernorm", "self_attn", "pre_feedforward_layernorm", "mlp", *_POST_NORMS}
+
+
+@dataclass(frozen=True)
+class FusedNorm:
+    """The forward of an RMSNorm that multiplies by `offset + weight`, or that has no weight."""
+
+    eps: float
+    offset: float = 0.0
+
+    def __call__(self, module: nn.Module, stock: Forward, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = *args, *kwargs.values()
+        if not _returns_dtype_of(module, x):
+            return stock(x)
+        return pointwise.rms_norm(x, getattr(module, "weight", None), self.eps, self.offset)
+
+
+def as_norm(module: Any) -> FusedNorm | None:
+    """Return the fused forward for `module`, if it computes an RMSNorm."""
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if module._modules or not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 1:
+        return None
+    sizes = torch.tensor([[eps**0.5], [100.0]])
+    if not module._parameters and not module._buffers and not hasattr(module, "weight"):
+        inputs = torch.randn(1, 2, 1536) * sizes, torch.randn(2, 3, 2, 20) * sizes  # its width is not known
+        same = all(agrees(lambda x=x: module.forward(x), pointwise.rms_norm_twin(x, None, eps, 0.0)) for x in inputs)  # type: ignore[misc]
+        return FusedNorm(eps) if same and module.forward(inputs[0].bfloat16()).dtype == torch.bfloat16 else None
+    if list(module._parameters) != ["weight"]:
+        return None
+    # ZeRO-3 empties the parameter itself.
+    shape: Any = () if module.weight is None else getattr(module.weight, "ds_shape", module.weight.shape)
+    if len(shape) != 1 or shape[0] > 2**15:
+        return None
+    probe, x = stand_in(module, _parameters={"weight": torch.randn(shape)}), torch.randn(1, 2, shape[0]) * sizes
+    for offset in (0.0, 1.0):
+        if agrees(lambda: probe.forward(x), pointwise.rms_norm_twin(x, probe.weight, eps, offset)):
+            return FusedNorm(eps, offset)
+    return None
+
+
+@dataclass(frozen=True)
+class FusedSandwichLayer:
+    """The forward of a decoder layer with a norm before and after both its attention and its MLP.
+
+    Each norm after a block also adds the residual, and the last multiplies by the layer's scalar if it has one.
+    """
+
+    passed_on: frozenset[str]  # the named arguments that go to attention
+    unused: frozenset[str]
+
+    def __call__(self, layer: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
+        forward = under_decorators(type(layer).forward, self._in_place_of)
+        return stock(*args, **kwargs) if forward is None else forward(layer, *args, **kwargs)
+
+    def _in_place_of(self, undecorated: Forward) -> Forward:
+        return functools.wraps(undecorated)(functools.partial(self._forward, undecorated))
+
+    def _forward(self, undecorated: Forward, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        if not args or launch_bound(args[0]) or args[0].dtype == torch.float16:  # some layers clamp float16
+            return undecorated(layer, *args, **kwargs)
+        arguments = by_name(layer, args, kwargs)
+        if not self.passed_on <= arguments.keys():
+            return undecorated(layer, *args, **kwargs)
+        return self.run(layer, **{name: value for name, value in arguments.items() if name not in self.unused})
+
+    @staticmethod
+    def run(layer: Any, hidden_states: Tensor, **for_attention: Any) -> Tensor:
+        attended, _ = layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), **for_attention)
+        hidden_states = _add_norm(hidden_states, layer.post_attention_layernorm, attended, None)
+        del attended
+        transformed = layer.mlp(layer.pre_feedforward_layernorm(hidden_states))
+        scalar = next(iter(layer._buffers.values()), None)
+        return _add_norm(hidden_states, layer.post_feedforward_layernorm, transformed, scalar)
+
+
+def as_sandwich_layer(layer: nn.Module) -> FusedSandwichLayer | None:
+    """Return the fused forward for `layer`, if it is such a layer and does nothing else."""
+    if set(layer._modules) != _SANDWICH or layer._parameters or len(layer._buffers) > 1:
+        return None
+    first, *named = (p.name for p in inspect.signature(layer.forward).parameters.values() if p.kind != p.VAR_KEYWORD)
+    if first != "hidden_states" or any(buffer is None or buffer.shape != (1,) for buffer in layer._buffers.values()):
+        return None
+    received: dict[str, object] = {}
+
+    def attention(hidden_states: Tensor, **arguments: object) -> tuple[Tensor, None]:
+        received.update(arguments)
+        return hidden_states.sin(), None
+
+    def block() -> Callable[[Tensor], Tensor]:
+        weight = torch.randn(8)
+        return lambda x: (x * weight).roll(1, -1) + 1
+
+    blocks = {name: block() for name in sorted(_SANDWICH)} | {"self_attn": attention}
+    scalars = dict.fromkeys(layer._buffers, torch.tensor([0.3]))
+    probe = stand_in(layer, _modules=blocks, _buffers=scalars, gradient_checkpointing=False)
+    probe.training = True  # so that any dropout shows
+    x = torch.randn(1, 3, 8) * torch.tensor([[1.0], [100.0], [1e6]])  # large values reveal a clamp
+    expected, markers = FusedSandwichLayer.run(probe, x), {name: object() for name in [*named, "another_keyword"]}
+    for arguments in (dict.fromkeys(markers), markers):
+        if not agrees(lambda given=arguments: probe.forward(x.clone(), **given), expected):  # type: ignore[misc]
+            return None
+    if "another_keyword" not in received or not received.items() <= markers.items():
+        return None
+    return FusedSandwichLayer(frozenset(named) & frozenset(received), frozenset(named) - frozenset(received))
+
+
+def _add_norm(residual: Tensor, norm: Any, x: Tensor, scalar: Tensor | None) -> Tensor:
+    """Return `(residual + norm(x)) * scalar`, in one kernel unless a hook or a wrapper needs to see the norm run."""
+    fused = sole_replacement(norm) if isinstance(norm, nn.Module) else None
+    alike = (residual.dtype, residual.device) == (x.dtype, x.device) and (scalar is None or not scalar.requires_grad)
+    if isinstance(fused, FusedNorm) and alike and _returns_dtype_of(norm, x):
+        return pointwise.rms_norm(x, getattr(norm, "weight", None), fused.eps, fused.offset, residual, scalar)
+    total = residual + norm(x)
+    return total if scalar is None else total.mul_(scalar)
+
+
+def _returns_dtype_of(norm: nn.Module, x: Tensor) -> bool:
+    """Return whether the result may have x's dtype. With mixed dtypes and no autocast, models differ in that."""
+    weight = getattr(norm, "weight", None)
+    return weight is None or x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type)

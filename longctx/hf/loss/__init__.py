@@ -1,0 +1,1 @@
+"""The language-model loss, computed without ever holding all logits."""

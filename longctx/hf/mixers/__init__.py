@@ -1,0 +1,1 @@
+"""Token mixers: whatever moves information between tokens. Attention is one kind."""

@@ -1,0 +1,156 @@
+"""Choosing the checkpoint to resume from, and saving new ones. Unless it says otherwise, all ranks call a method."""
+
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from longctx import atomic
+from longctx.config import Recipe
+from longctx.errors import UserError
+from longctx.models.export.exporter import Exporter
+from longctx.models.spec import ModelSpec
+from longctx.models.vocabulary import Vocabulary
+from longctx.ownership import MANIFEST, METRICS, MODEL_FILES
+from longctx.training.checkpoint import format as files
+from longctx.training.checkpoint.compatibility import is_same_run, refuse_changes
+from longctx.training.checkpoint.saved_model import current_name, has_same_base, model_record, recorded_vocabulary
+from longctx.training.engines import Engine
+from longctx.training.reporting.progress import say
+from longctx.training.run_folder import RunFolder
+from longctx.training.runtime.distributed import World
+
+
+class _Start(NamedTuple):
+    folder: Path
+    manifest: dict[str, Any]
+
+
+class Checkpoints:
+    def __init__(self, recipe: Recipe, run: RunFolder, world: World, identity: dict[str, Any]) -> None:
+        self._recipe, self._run, self._world, self._identity = recipe, run, world, identity
+        self._damaged: list[Path] = []
+        self._model: dict[str, Any] | None = None  # made when it is first needed, as it may read the whole base
+        self._start = self._choose()
+        self.done: int = self._start.manifest["step"] if self._start else 0  # steps, before this process
+        self._in_place = self._start is not None and self._start.folder.resolve().parent == run.path.resolve()
+        self.run_id: str = self._start.manifest["run_id"] if self._start and self._in_place else uuid.uuid4().hex
+        if self._start:
+            refuse_changes(self._start.folder, self.done, self._start.manifest["identity"], identity, recipe)
+
+    def vocabulary(self, spec: ModelSpec) -> Vocabulary | None:
+        """Return the vocabulary of the run that is resumed, or None for a new run."""
+        return self._start and recorded_vocabulary(self._start.manifest, spec)
+
+    def restore(self, engine: Engine) -> None:
+        if self._start is None:
+            return
+        (folder, manifest), rename = self._start, current_name(engine.model)
+        with files.SavedTensors(folder, manifest, rename) as saved:
+            saved.require(engine.state_shapes())
+            if not has_same_base(manifest, engine.spec, engine.frozen_checksums.__iter__):
+                raise UserError(
+                    f"cannot go on from {folder}: the model's frozen weights are not those that it was trained on"
+                    + (", as random_init draws others on another set-up" if self._recipe.random_init else "")
+                )
+            engine.restore(saved.read_into, {rename(name): count for name, count in manifest["updates"].items()})
+        self._world.accelerator.print(f"Going on from {folder}")
+
+    def rewind_folder(self) -> None:
+        """Leave under the run's own names only what leads up to this start. Only the main rank calls it."""
+        self._run.claim()
+        metrics = (self._start.folder / METRICS).read_bytes() if self._start else b""
+        # A checkpoint that was set aside is of another branch than those that now have the plain names.
+        same_branch = self._start and self._start.folder.resolve() == self._run.checkpoint(self.done).resolve()
+        for step, folder in self._run.checkpoints().items():
+            if folder in self._damaged or not (folder / MANIFEST).exists():
+                _set_aside(folder, "damaged")
+            elif not self._in_place:  # of the run that overwrite_output_dir gives up
+                _discard(folder)
+            elif step > self.done or not same_branch:
+                _set_aside(folder, "superseded")
+        self._run.begin(self.done, metrics)
+
+    def save(self, step: int, engine: Engine, exporter: Exporter) -> None:
+        world, folder = self._world, self._run.checkpoint(step)
+        if world.is_main and self._model is None:
+            self._model = model_record(exporter)
+        manifest = {
+            "step": step,
+            "run_id": self.run_id,
+            "start": self._how_started(),
+            "identity": self._identity,
+            "model": self._model,
+            "frozen_checksum": engine.frozen_checksums[0],
+            "updates": engine.updates(step),
+        }
+        try:
+            with atomic.replacing(folder, record=False) if world.is_main else atomic.naming(folder):
+                world.wait()
+                own = files.write_tensors(atomic.partial(folder), world.rank, engine.own_state())
+                entries = {name: entry for part in world.gather(own) for name, entry in part.items()}
+                if world.is_main:
+                    entries |= files.write_file(
+                        atomic.partial(folder) / METRICS, (self._run.path / METRICS).read_bytes()
+                    )
+                    entries |= files.write_file(atomic.partial(folder) / MODEL_FILES, exporter.files)
+                    files.write_manifest(atomic.partial(folder), manifest | {"files": entries})
+        except atomic.WriteError as error:
+            raise UserError(f"{error}. The checkpoints before it are whole") from None
+        if world.is_main and self._recipe.save_total_limit:
+            for old in list(self._run.checkpoints().values())[self._recipe.save_total_limit :]:
+                _discard(old)
+        world.wait()  # a launcher ends every rank once one has exited
+
+    def _choose(self) -> _Start | None:
+        """Return the newest whole checkpoint that this command may resume from, or None to start afresh."""
+        choice, run = self._recipe.resume_from_checkpoint, self._run
+        own = list(run.checkpoints().values())
+        overwrites = self._recipe.overwrite_output_dir and choice is not True
+        if overwrites and (choice is False or not run.is_unfinished):
+            own = []
+        if choice is False and own:
+            raise UserError(f"{run.path} holds checkpoints; to start afresh there, add --overwrite_output_dir")
+        named = Path(choice).expanduser() if isinstance(choice, str) else None
+        for folder in own:
+            manifest = files.read_manifest(folder)
+            # A command that says where to start, if it is run again, goes on from as far as it has got.
+            if (named or overwrites) and manifest and not self._is_by_this_command(manifest):
+                if named and not overwrites and named.resolve().parent != run.path.resolve():
+                    raise UserError(f"{run.path} holds another run's checkpoints; add --overwrite_output_dir")
+            elif damaged := self._damaged_file(folder, manifest):
+                self._damaged.append(folder)
+                self._world.accelerator.print(f"longctx: {folder / damaged} is damaged or missing", file=sys.stderr)
+            elif manifest:
+                return _Start(folder, manifest)
+        if named:
+            manifest = files.read_manifest(named)
+            if (damaged := self._damaged_file(named, manifest)) or not manifest:
+                raise UserError(f"resume_from_checkpoint: {named / str(damaged)} is damaged or missing")
+            return _Start(named, manifest)
+        if choice is True:
+            raise UserError(f"resume_from_checkpoint is true, but {run.path} has no whole checkpoint to go on from")
+        return None
+
+    def _how_started(self) -> dict[str, Any]:
+        return {name: getattr(self._recipe, name) for name in ("resume_from_checkpoint", "overwrite_output_dir")}
+
+    def _is_by_this_command(self, manifest: dict[str, Any]) -> bool:
+        return manifest["start"] == self._how_started() and is_same_run(manifest["identity"], self._identity)
+
+    def _damaged_file(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
+        world = self._world
+        own = files.damaged_file(folder, manifest, world.rank, world.size) if manifest else MANIFEST
+        return next(filter(None, world.gather(own)), None)
+
+
+def _discard(folder: Path) -> None:
+    """Delete a checkpoint, unless its files have changed: they may be somebody's work."""
+    if files.looks_whole(folder):
+        atomic.remove(folder)
+    else:
+        _set_aside(folder, "damaged")
+
+
+def _set_aside(folder: Path, reason: str) -> None:
+    say(f"{folder} is set aside as {atomic.set_aside(folder, reason)}")

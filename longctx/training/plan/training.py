@@ -1,0 +1,37 @@
+"""The plan as `longctx train` uses it. On a CPU there is none, unless gpu_memory_gib asks for one."""
+
+from typing import Any
+
+import torch
+
+from longctx.config import Recipe
+from longctx.memory.capacity import GIB, gpu_memory
+from longctx.memory.layer_plan import LayerPlan
+from longctx.models.spec import ModelSpec
+from longctx.training.plan.advice import refuse_unless_it_fits
+from longctx.training.plan.fit import as_given, fit, plan_overrides
+from longctx.training.plan.hardware import Hardware
+from longctx.training.plan.report import describe_layers
+from longctx.training.runtime.distributed import World
+
+
+class TrainingPlan:
+    def __init__(self, recipe: Recipe, spec: ModelSpec, model: Any) -> None:
+        """Refuses a run that could not fit even with its GPUs to itself."""
+        self._recipe, self._model, self._wanted = recipe, model, plan_overrides(recipe, model)
+        self._hardware = Hardware.of(recipe) if torch.cuda.is_available() or recipe.gpu_memory_gib else None
+        if self._hardware:
+            refuse_unless_it_fits(recipe, spec, model, fit(recipe, model, self._hardware))
+
+    def agreed(self, world: World) -> LayerPlan:
+        """For the least that any rank has free. Ranks that recomputed different layers would deadlock."""
+        if (own := self._hardware) is None:
+            return as_given(self._wanted)
+        if world.device.type == "cuda":
+            own = own._replace(gpu_bytes=min(own.gpu_bytes, gpu_memory(world.device)))
+        everyones = world.gather(own)
+        least = {name: min(getattr(one, name) for one in everyones) for name in ("gpu_bytes", "host_bytes")}
+        plan = fit(self._recipe, self._model, everyones[0]._replace(**least))
+        world.accelerator.print(describe_layers(plan.layers, plan.costs.layers))
+        world.accelerator.print(f"The planned peak is {plan.gpu_peak / GIB:.1f} GiB a GPU.")
+        return plan.layers

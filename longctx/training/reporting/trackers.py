@@ -1,0 +1,42 @@
+"""Sending metrics to TensorBoard and Weights & Biases, through accelerate."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+from longctx.config import Recipe
+from longctx.errors import UserError, as_user_error
+
+
+class Trackers(contextlib.ExitStack):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self._recipe = recipe
+        self._names = [name for name in recipe.report_to or () if name != "none"]
+        self._trackers: list[Any] = []
+        for name in self._names:
+            if importlib.util.find_spec(name) is None:
+                raise UserError(f"report_to {name} needs a package: pip install {name}")
+
+    def start(self, folder: Path, run_id: str, done: int) -> None:
+        """A resumed run goes on with the same curves."""
+        if "tensorboard" in self._names:
+            self._trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=done + 1))
+        if "wandb" in self._names:
+            options = {"id": run_id, "resume": "allow", "dir": folder, "config": dataclasses.asdict(self._recipe)}
+            name = os.environ.get("WANDB_NAME", folder.resolve().name)
+            self._trackers.append(WandBTracker(os.environ.get("WANDB_PROJECT", "longctx"), name=name, **options))
+        for tracker in self._trackers:
+            with as_user_error(f"cannot report to {tracker.name}"):
+                tracker.start()
+            self.callback(tracker.finish)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        values = {name: value for name, value in metrics.items() if name != "step" and value is not None}
+        for tracker in self._trackers:
+            tracker.log(values, step=metrics["step"])

@@ -1,0 +1,1 @@
+"""Where a run executes: its ranks, its engine's settings, and when it stops."""
