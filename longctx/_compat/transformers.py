@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -17,6 +18,11 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.quantizers.quantizers_utils import should_convert_module
+
+# Attributes that `patch` sets. transformers has setters for the first two, but no way to put back what was there.
+ATTENTION_IMPLEMENTATION = "_attn_implementation_internal"  # of a config
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a decoder layer
+LOSS_FUNCTION = "_loss_function"  # of a model, behind its `loss_function`
 
 _SEQUENTIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -86,3 +92,65 @@ def sequential_loading() -> Iterator[None]:
             del os.environ[_SEQUENTIAL_LOADING]
         else:
             os.environ[_SEQUENTIAL_LOADING] = before
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def uses_attention_interface(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def is_dispatched(module: nn.Module) -> bool:
+    """Return whether a `device_map` has given a module accelerate's hook, which moves its inputs or its weights."""
+    return "_hf_hook" in vars(module)
+
+
+def is_stateful(model: PreTrainedModel | type | None) -> bool:
+    """Return whether a model, or its class, says that it has recurrent state.
+
+    Only transformers 5.17 and its like do; later ones have `layer_types` for all. Remove this along with those.
+    """
+    return getattr(model, "_is_stateful", False)
+
+
+def mark_uninitialized(model: nn.Module) -> None:
+    """Make `initialize_weights` draw every module's weights again."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+
+
+def read_mask_function(function: Callable[..., object]) -> tuple[bool, int | None]:
+    """Return whether a mask function is causal, and its window. Raise NotImplementedError for one that is not known.
+
+    transformers builds it from closures, whose names and variables this reads. Remove this when the mask interface
+    is handed a description of the mask.
+    """
+    known = getattr(function, "__module__", None) == masking_utils.__name__
+    qualified = getattr(function, "__qualname__", repr(function))
+    captured = inspect.getclosurevars(function).nonlocals if known else {}
+    match qualified.split(".")[0] if known else None:
+        case "causal_mask_function":
+            return True, None
+        case "sliding_window_overlay":
+            return False, captured["sliding_window"]
+        case "bidirectional_mask_function" | "packed_sequence_mask_function":  # longctx finds the documents itself
+            return False, None
+        case "remap_positions_for_packed_sequence":
+            return read_mask_function(captured["mask_function"])
+        case "and_masks":
+            parts = [read_mask_function(part) for part in captured["mask_functions"]]
+            return any(causal for causal, _ in parts), min((window for _, window in parts if window), default=None)
+        case "or_masks":
+            first, *additions = captured["mask_functions"]
+            return (False, None) if any(map(_has_image_blocks, additions)) else read_mask_function(first)
+    raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")
+
+
+def _has_image_blocks(function: Callable[..., object]) -> bool:
+    """Multimodal models always add the rule that an image sees all of itself. On text it selects nothing."""
+    qualified = getattr(function, "__qualname__", repr(function))
+    if not qualified.startswith("blockwise_overlay."):
+        raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")
+    return bool((inspect.getclosurevars(function).nonlocals["block_sequence_ids"] >= 0).any())

@@ -18,7 +18,6 @@ from longctx.data.mix import Mix
 from longctx.data.sources import Files
 from longctx.data.steps import Steps
 from longctx.errors import UserError
-from longctx.hf.decoder import follow_plan
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.building import build_model
 from longctx.models.loading import attention_backends, dry_run
@@ -63,8 +62,8 @@ def check(recipe: Recipe) -> None:
         mix = Mix([Corpus(Files(Source(path="random documents"), [file]), encoder, cache_dir=folder)], recipe)
         (step,) = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
 
-        engine = engine_class(recipe)(recipe, spec, world)
-        follow_plan(engine.model, LayerPlan(bool(wanted.kept), 0, bool(wanted.recomputed), wanted.mlp_tiles or 1))
+        plan = LayerPlan(bool(wanted.kept), 0, bool(wanted.recomputed), wanted.mlp_tiles or 1)
+        engine = engine_class(recipe)(recipe, spec, world, plan)
         before = _weights(engine)
         loss = engine.take(step, LEARNING_RATE)["loss"]
         after = _weights(engine)

@@ -5,21 +5,21 @@ Here a layer's keys and values are the start of a larger buffer, and new tokens 
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from torch.utils.weak import WeakTensorKeyDictionary
+from transformers.cache_utils import Cache, DynamicLayer
 
 # Only the newest view of a buffer may grow, so a cache that was cropped, reordered or copied gets its own.
-# An entry is under that view's id, and goes when the view does.
-_buffers: dict[int, tuple[Tensor, weakref.ref[Tensor]]] = {}
+# A cache must stay a stock object that can be copied and saved, so the buffer is found from that view.
+_buffers = WeakTensorKeyDictionary()
 
 
 @contextlib.contextmanager
-def growing_in_place(cache: Any) -> Iterator[None]:
+def growing_in_place(cache: Cache | None) -> Iterator[None]:
     """Make a dynamic cache's layers grow in place during one pass, after which the cache is a stock object again."""
     possible = not torch.is_grad_enabled() and not getattr(cache, "offloading", False)
     layers = [layer for layer in getattr(cache, "layers", ()) if possible and _is_stock(layer)]
@@ -32,11 +32,13 @@ def growing_in_place(cache: Any) -> Iterator[None]:
             vars(layer).pop("update", None)
 
 
-def _is_stock(layer: Any) -> bool:
+def _is_stock(layer: DynamicLayer) -> bool:
     return getattr(getattr(layer, "update", None), "__func__", None) is DynamicLayer.update
 
 
-def _update(layer: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _update(
+    layer: DynamicLayer, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
     if layer.get_seq_length() == 0:
         DynamicLayer.update(layer, key_states[..., :0, :], value_states[..., :0, :], *args, **kwargs)
     layer.keys, layer.values = _extended(layer.keys, key_states), _extended(layer.values, value_states)
@@ -48,12 +50,12 @@ def _extended(old: Tensor, new: Tensor) -> Tensor:
     (*rows, filled, dim), (*new_rows, added, new_dim) = old.shape, new.shape
     if (rows, dim, old.dtype, old.device) != (new_rows, new_dim, new.dtype, new.device):
         return torch.cat([old, new], -2)
-    (buffer, _), total = _buffers.pop(id(old), (None, None)), filled + added
+    buffer, total = _buffers.pop(old, None), filled + added
     if buffer is None or buffer.shape[-2] < total or buffer.is_inference() != torch.is_inference_mode_enabled():
         buffer = new.new_empty(*rows, total + total // 16 + 32, dim)
         buffer[..., :filled, :] = old
         buffer[..., total:, :] = 0  # torch.save writes the whole buffer
     buffer.narrow(-2, filled, added).copy_(new)
     view = buffer.narrow(-2, 0, total)
-    _buffers[id(view)] = buffer, weakref.ref(view, functools.partial(_buffers.pop, id(view)))
+    _buffers[view] = buffer
     return view

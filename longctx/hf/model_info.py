@@ -1,28 +1,170 @@
-"""The sizes of a model's layers, which need not all be alike."""
+"""One description of a model, which patching, the memory plan, the MFU and LoRA all read."""
 
-from typing import Any
+from __future__ import annotations
 
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
 
-def layer_configs(config: Any) -> list[Any]:
-    """Return a config for each layer where they differ, as Gemma 4's do, and otherwise one for all."""
-    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-
-def attention_width(layer_config: Any) -> int:
-    """Return the number of values that all query heads hold for a token."""
-    heads = layer_config.num_attention_heads
-    return heads * (getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads)
-
-
-def experts_per_token(layer_config: Any) -> int:
-    """Return how many experts a token goes to, or 0 in a dense model."""
-    names = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"
-    counts = (getattr(layer_config, name, None) for name in names)
-    return max((max(count) if isinstance(count, list) else count for count in counts if count), default=0)
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
-def kv_heads(layer_config: Any) -> int:
-    heads = getattr(layer_config, "num_key_value_heads", None) or getattr(layer_config, "num_attention_heads", None)
-    if not heads:
-        raise ValueError(f"sequence parallelism needs attention heads, and a {type(layer_config).__name__} names none")
-    return heads
+@dataclass(frozen=True)
+class LayerShape:
+    """What a config says of one decoder layer."""
+
+    kind: str  # as in transformers' `layer_types`
+    hidden_size: int
+    heads: int  # 0 in a model without attention
+    kv_heads: int
+    head_dim: int
+    window: int | None
+    softcap: float | None
+    attention_dropout: float
+    mlp_width: int
+    experts_per_token: int  # 0 in a dense layer
+    expert_width: int
+    clamps_activation: bool
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def key_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+
+def is_adapter_weight(name: str) -> bool:
+    """Return whether a parameter or module is one that LoRA has added, and so has no counterpart in the base."""
+    return ".lora_" in name
+
+
+def layer_shapes(config: PreTrainedConfig) -> list[LayerShape]:
+    """Return the shape of each layer of a text config. Layers may differ in size, as Gemma 4's do."""
+    configs = list(config.per_layer_config) if _is_heterogeneous(config) else [config]
+    usual_kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [usual_kind] * (getattr(config, "num_hidden_layers", None) or 1)
+    return list(map(_layer_shape, kinds, itertools.cycle(configs)))
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInfo:
+    """The parts of a transformers model, whatever its family calls them."""
+
+    model: PreTrainedModel
+
+    @staticmethod
+    def of(model: nn.Module) -> ModelInfo:
+        """Describe the outermost transformers model in `model`, under any wrappers of PEFT's or PyTorch's."""
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(module, PreTrainedModel):
+                return ModelInfo(module)
+        raise ValueError(f"longctx patches transformers models, and a {type(model).__name__} neither is nor holds one")
+
+    @cached_property
+    def decoder(self) -> PreTrainedModel:
+        """The stack of text layers without the head, or None if it cannot be told, in which case `patch` refuses."""
+        return _text_decoder(self.model)
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        """The text config."""
+        return self.decoder.config
+
+    # These two are looked up each time, since PEFT may wrap them after `patch`.
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.model.get_input_embeddings()
+
+    @property
+    def head(self) -> nn.Linear:
+        """The module that makes the logits, or None. A wrapper around a whole causal LM may not know of its own."""
+        head, inner = self.model.get_output_embeddings(), self.model.get_decoder()
+        return inner.get_output_embeddings() if head is None and isinstance(inner, PreTrainedModel) else head
+
+    @property
+    def is_tied(self) -> bool:
+        return self.embedding.weight is self.head.weight
+
+    @cached_property
+    def layers(self) -> list[GradientCheckpointingLayer]:
+        return [module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    @cached_property
+    def shapes(self) -> list[LayerShape]:
+        return layer_shapes(self.config)
+
+    @property
+    def layers_differ_in_size(self) -> bool:
+        return _is_heterogeneous(self.config)
+
+    @property
+    def experts_per_token(self) -> int:
+        """How many experts a token goes to in a layer, or 0 in a dense model."""
+        return max(shape.experts_per_token for shape in self.shapes)
+
+    def path_of(self, module: nn.Module) -> str:
+        return next(path for path, candidate in self.model.named_modules() if candidate is module)
+
+    def vocabulary_paths(self) -> tuple[str, str]:
+        """Return the paths of the embedding and of the head."""
+        return self.path_of(self.embedding), self.path_of(self.head)
+
+    def text_modules(self) -> set[nn.Module]:
+        """Return the modules that text passes through."""
+        return {module for part in (self.decoder, self.embedding, self.head) for module in part.modules()}
+
+    def text_parameters(self) -> set[nn.Parameter]:
+        return {parameter for module in self.text_modules() for parameter in module.parameters(recurse=False)}
+
+    def towers(self) -> list[str]:
+        """Return the paths of the outermost modules that text never reaches, such as a vision tower."""
+        text, found = self.text_modules(), list[str]()
+        for path, module in self.model.named_modules():
+            if text.isdisjoint(module.modules()) and not any(path.startswith(f"{tower}.") for tower in found):
+                found.append(path)
+        return found
+
+
+def _text_decoder(model: PreTrainedModel) -> PreTrainedModel | None:
+    # `get_decoder` goes by attribute names, and in some families finds the head, or the model with its head.
+    decoder = model.get_decoder()
+    if isinstance(decoder, PreTrainedModel) and decoder.get_output_embeddings() is None:
+        return decoder
+    if isinstance(decoder, PreTrainedModel) and decoder is not model:
+        return _text_decoder(decoder)
+    backbones = [child for child in model.children() if isinstance(child, PreTrainedModel)]
+    return backbones[0] if len(backbones) == 1 else None
+
+
+def _is_heterogeneous(config: PreTrainedConfig) -> bool:
+    return getattr(config, "is_heterogeneous", False)
+
+
+def _layer_shape(kind: str, config: PreTrainedConfig) -> LayerShape:
+    def size(*names: str) -> int:
+        """Return the largest value under these names, each of which may be missing, or a list by layer."""
+        values = (getattr(config, name, None) or 0 for name in names)
+        return max(max(value) if isinstance(value, list) else value for value in values)
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    mlp_width = size("intermediate_size") or 4 * hidden
+    return LayerShape(
+        kind=kind,
+        hidden_size=hidden,
+        heads=heads,
+        kv_heads=size("num_key_value_heads") or heads,
+        head_dim=size("head_dim") or hidden // max(heads, 1),
+        window=getattr(config, "sliding_window", None) if kind == "sliding_attention" else None,
+        softcap=getattr(config, "attn_logit_softcapping", None),
+        attention_dropout=getattr(config, "attention_dropout", None) or 0.0,
+        mlp_width=mlp_width,
+        experts_per_token=size(*_EXPERTS_PER_TOKEN),
+        expert_width=size("moe_intermediate_size") or mlp_width,
+        clamps_activation=hasattr(config, "swiglu_limit"),
+    )

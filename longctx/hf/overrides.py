@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from longctx._compat.torch import has_hooks
+
 Forward = Callable[..., Any]
 
 _STATE = "_longctx_overrides"
@@ -16,28 +18,29 @@ _STATE = "_longctx_overrides"
 
 @dataclass
 class _Override:
-    """Kept on the module, not in a closure, so that a deep copy calls its own methods."""
+    """One replaced method. It is kept on the module, not in a closure, so that a deep copy calls its own."""
 
     replacement: Forward | None
     earlier: Forward | None  # a method that another library had already set on the instance
 
 
-def override(module: Any, replacement: Forward, method: str = "forward") -> None:
-    """From now on the method calls `replacement(module, the former method, ...)`."""
+def override(module: nn.Module, replacement: Forward, method: str = "forward") -> None:
+    """Make one module's method call `replacement(module, the former method, ...)`."""
     overrides = vars(module).setdefault(_STATE, {})
     if method in overrides:
         overrides[method].replacement = replacement
     else:
         overrides[method] = _Override(replacement, vars(module).get(method))
-        setattr(module, method, MethodType(_dispatcher(module.__class__, method), module))
+        setattr(module, method, MethodType(_dispatcher(_class_of(module), method), module))
 
 
-def restore(module: Any) -> None:
+def restore(module: nn.Module) -> None:
+    """Undo every `override` of a module."""
     overrides = vars(module).get(_STATE, {})
     for method, state in list(overrides.items()):
         state.replacement = None
         # If another library has wrapped our method since, it stays in their chain and only passes calls on.
-        if getattr(getattr(module, method), "__func__", None) is _dispatcher(module.__class__, method):
+        if getattr(getattr(module, method), "__func__", None) is _dispatcher(_class_of(module), method):
             del overrides[method], vars(module)[method]
             if state.earlier is not None:
                 setattr(module, method, state.earlier)
@@ -54,7 +57,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def sole_replacement(module: nn.Module) -> Forward | None:
     """Return our replacement of the forward, if calling `module` runs nothing else: no hook and no other wrapper."""
-    if getattr(module.forward, "__func__", None) is not _dispatcher(module.__class__, "forward") or _has_hooks(module):
+    if getattr(module.forward, "__func__", None) is not _dispatcher(_class_of(module), "forward") or has_hooks(module):
         return None
     state = vars(module)[_STATE]["forward"]
     return state.replacement if state.earlier is None else None
@@ -63,11 +66,7 @@ def sole_replacement(module: nn.Module) -> Forward | None:
 def is_plain_linear(module: nn.Module, kinds: tuple[type, ...] = (nn.Linear,)) -> bool:
     """Return whether calling `module` is no more than a product with its weight. Hooks may gather or move that."""
     plain = type(module) in kinds and type(module.weight) is nn.Parameter
-    return plain and not has_own_forward(module) and not _has_hooks(module)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+    return plain and not has_own_forward(module) and not has_hooks(module)
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +98,10 @@ def copy_function(function: FunctionType, names: dict[str, Any], closure: tuple[
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def _class_of(module: nn.Module) -> type:
+    return module.__class__
 
 
 @functools.cache

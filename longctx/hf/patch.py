@@ -1,29 +1,36 @@
 """`register`, `patch` and `unpatch`."""
 
+import functools
 import inspect
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from longctx._compat.transformers import (
+    ATTENTION_IMPLEMENTATION,
+    CHECKPOINT_FUNCTION,
+    attention_implementation,
+    uses_attention_interface,
+)
 from longctx.hf.batch.masks import describe_mask
-from longctx.hf.decoder import DecoderForward, checkpoint_alone, decoder_layers, output_head, text_decoder
+from longctx.hf.decoder import decoder_forward
+from longctx.hf.implicit_state import checkpoint_layer
+from longctx.hf.layers import rope_tables
 from longctx.hf.layers.fp8 import fp8_candidates, use_fp8
 from longctx.hf.layers.fusion import fuse
-from longctx.hf.layers.rope_tables import RotaryForward, is_rotary, length_dependent_from
-from longctx.hf.loss.forward import causal_lm_forward, text_only_forward
-from longctx.hf.mixers.attention import NAME, attend
-from longctx.hf.mixers.unsupported import (
-    refuse_packed_prompt_learning,
-    sparse_attention_in_config,
-    token_mixers_in_model,
-)
+from longctx.hf.loss.forward import causal_lm_forward
+from longctx.hf.mixers.attention_function import NAME, attend
+from longctx.hf.mixers.finding import find_mixers, sparse_attention_in_config
+from longctx.hf.model_info import ModelInfo
 from longctx.hf.overrides import override, restore
+from longctx.hf.state import PatchOptions, PatchState
+from longctx.hf.wrappers import prompt_learning_forward, text_only_forward
 from longctx_kernels.attention.dispatch import check_backend_name
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_BEFORE = "_longctx_before"
+_STATE = "_longctx_state"
 
 
 def register() -> None:
@@ -52,82 +59,69 @@ def patch(
         attention_backend: "hopper", "cudnn", "triton" or "torch": attention runs there, or raises with the reason.
             By default each call takes the fastest backend that can run it.
     """
-    check_backend_name(attention_backend)
-    inner = _transformers_model(model)
-    decoder = text_decoder(inner)
-    check_patchable(inner)
-    layers = decoder_layers(decoder)
-    fp8_linears = fp8_candidates(layers) if fp8_linear else []
+    options = PatchOptions(
+        offload_activations=offload_activations,
+        fp8_attention=fp8_attention,
+        fp8_linear=fp8_linear,
+        attention_backend=attention_backend,
+    )
+    return apply_patch(model, options)
+
+
+def apply_patch(model: Model, options: PatchOptions) -> Model:
+    """Patch a model as `patch` does. Nothing is changed until all that can refuse it has passed."""
+    check_backend_name(options.attention_backend)
+    info = ModelInfo.of(model)
+    check_patchable(info)
+    fp8_linears = fp8_candidates(info) if options.fp8_linear else []
     register()
     unpatch(model)
 
-    checkpointed = [module for module in (decoder, *layers) if hasattr(module, "gradient_checkpointing")]
-    models = [module for module in inner.modules() if isinstance(module, PreTrainedModel)]
-    vars(inner)[_BEFORE] = [
-        *((m.config, "_attn_implementation_internal", m.config._attn_implementation) for m in models),
-        *((m, "gradient_checkpointing", m.gradient_checkpointing) for m in checkpointed),
-        *((m, "_gradient_checkpointing_func", vars(m).get("_gradient_checkpointing_func")) for m in checkpointed),
-    ]
-    inner.set_attn_implementation(NAME)
-    for module in checkpointed:
-        module.gradient_checkpointing, module._gradient_checkpointing_func = True, checkpoint_alone
+    outer, decoder = info.model, info.decoder
+    state = PatchState(info, options, find_mixers(info), rope_tables.can_choose_per_document(decoder), [])
+    vars(outer)[_STATE] = state
+    for part in (module for module in outer.modules() if isinstance(module, PreTrainedModel)):
+        state.originals.append((part.config, ATTENTION_IMPLEMENTATION, attention_implementation(part.config)))
+    outer.set_attn_implementation(NAME)
+    for module in (module for module in (decoder, *info.layers) if hasattr(module, "gradient_checkpointing")):
+        for attribute, value in (("gradient_checkpointing", True), (CHECKPOINT_FUNCTION, checkpoint_layer)):
+            state.originals.append((module, attribute, getattr(module, attribute, None)))
+            setattr(module, attribute, value)
 
     fuse(decoder)
     for linear in fp8_linears:
         use_fp8(linear)
-    rotary = RotaryForward()
-    for module in filter(is_rotary, decoder.modules()):
-        override(module, rotary if module in decoder.children() else RotaryForward())
-    per_document = length_dependent_from(decoder.config) is not None and any(map(is_rotary, decoder.children()))
-    mixers = token_mixers_in_model(decoder)
-    forward = DecoderForward(
-        layers,
-        rotary if per_document else None,
-        mixers,
-        offload=offload_activations,
-        fp8_attention=fp8_attention,
-        attention_backend=attention_backend,
-    )
-    override(decoder, forward)
-    if per_document and hasattr(inner, "generate"):
-        override(inner, rotary.generate, "generate")
-    if inner.base_model not in (inner, decoder):
-        override(inner.base_model, text_only_forward)
+    rope_tables.keep_exact(outer, decoder)
+    override(decoder, functools.partial(decoder_forward, state))
+    if outer.base_model not in (outer, decoder):
+        override(outer.base_model, text_only_forward)
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        override(model, refuse_packed_prompt_learning)
-    if output_head(inner) is not None:
-        override(inner, causal_lm_forward)
+        override(model, prompt_learning_forward)
+    if info.head is not None:
+        override(outer, functools.partial(causal_lm_forward, state))
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`, in place. A model that is not patched is left as it is."""
-    inner = _transformers_model(model)
+    state = vars(ModelInfo.of(model).model).pop(_STATE, None)
     for module in model.modules():
         restore(module)
-    for owner, attribute, value in vars(inner).pop(_BEFORE, ()):
+    for owner, attribute, value in state.originals if state else ():
         setattr(owner, attribute, value)
     return model
 
 
-def _transformers_model(model: nn.Module) -> Any:
-    """Return the outermost transformers model, under any wrappers of PEFT's or PyTorch's."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise ValueError(f"longctx patches transformers models, and a {type(model).__name__} neither is nor holds one")
-
-
-def check_patchable(model: PreTrainedModel) -> None:
+def check_patchable(info: ModelInfo) -> None:
     """Raise NotImplementedError, with the reason, if `patch` cannot make this model exact."""
-    decoder = text_decoder(model)
+    model, decoder = info.model, info.decoder
     parameters = {} if decoder is None else inspect.signature(type(decoder).forward).parameters
     # An encoder that can also decode, as BERT can, has `is_decoder`, and may count positions from elsewhere than 0.
     if getattr(model.config, "is_encoder_decoder", False) or (
         "encoder_hidden_states" in parameters and hasattr(decoder.config, "is_decoder")
     ):
         reason = "it is, or comes from, an encoder or an encoder-decoder"
-    elif decoder is None or not decoder._can_set_attn_implementation() or not decoder_layers(decoder):
+    elif decoder is None or not uses_attention_interface(decoder) or not info.layers:
         reason = "it does not use transformers' attention interface"
     elif "position_ids" not in parameters:
         reason = "it takes no position_ids"

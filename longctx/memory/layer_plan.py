@@ -20,12 +20,21 @@ class LayerPlan(NamedTuple):
 
 
 class PlanOverrides(NamedTuple):
-    """The choices that are already made."""
+    """The parts of a plan that the user has fixed."""
 
     kept: int | None = None
     offload: bool | None = None
     recomputed: int | None = None
     mlp_tiles: int | None = None
+
+
+class Activations(NamedTuple):
+    """What one part of a layer adds to the fields of `Costs` that have these names, in values for each token."""
+
+    rest: float = 0
+    in_attention: float = 0
+    around_mlp: float = 0
+    in_mlp: float = 0
 
 
 class Shares(NamedTuple):
@@ -100,25 +109,25 @@ class Costs:
 _WHOLE = Shares()
 
 
-def choose(costs: Costs, gpu_room: float, host_room: float, wanted: PlanOverrides) -> LayerPlan:
+def choose(costs: Costs, gpu_room: float, host_room: float, overrides: PlanOverrides) -> LayerPlan:
     """Return the fastest plan that fits, or else the smallest. Offloading costs least, then tiles, then attention."""
-    cautious, others = costs.with_margin(), costs.layers - (wanted.kept or 0)
-    for recomputed in range(others + 1) if wanted.recomputed is None else [wanted.recomputed]:
-        for tiles in [wanted.mlp_tiles] if wanted.mlp_tiles else [1, TILES]:
-            plan = LayerPlan(wanted.kept or 0, others if wanted.offload else 0, recomputed, tiles)
-            plan = costs.most_offloaded(plan, host_room) if wanted.offload is None else plan
+    cautious, others = costs.with_margin(), costs.layers - (overrides.kept or 0)
+    for recomputed in range(others + 1) if overrides.recomputed is None else [overrides.recomputed]:
+        for tiles in [overrides.mlp_tiles] if overrides.mlp_tiles else [1, TILES]:
+            plan = LayerPlan(overrides.kept or 0, others if overrides.offload else 0, recomputed, tiles)
+            plan = costs.most_offloaded(plan, host_room) if overrides.offload is None else plan
             if cautious.on_gpu(plan) <= gpu_room and costs.on_host(plan) <= host_room:
-                return _relaxed(cautious, plan, gpu_room, wanted)
+                return _relaxed(cautious, plan, gpu_room, overrides)
         if costs.on_gpu(plan) <= gpu_room and costs.on_host(plan) <= host_room:
             break
     return plan
 
 
-def _relaxed(costs: Costs, plan: LayerPlan, gpu_room: float, wanted: PlanOverrides) -> LayerPlan:
+def _relaxed(costs: Costs, plan: LayerPlan, gpu_room: float, overrides: PlanOverrides) -> LayerPlan:
     """Spend the room that is left: on fewer transfers, and then on less recomputing."""
-    if wanted.offload is None:
+    if overrides.offload is None:
         plan = costs.least_offloaded(plan, gpu_room)
-    if wanted.kept is None and plan.offloaded == 0 and plan.mlp_tiles == 1:
+    if overrides.kept is None and plan.offloaded == 0 and plan.mlp_tiles == 1:
         counts = range(1, costs.layers - plan.recomputed + 1)
         plan = plan._replace(kept=bisect.bisect(counts, gpu_room, key=lambda n: costs.on_gpu(plan._replace(kept=n))))
     return plan

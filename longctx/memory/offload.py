@@ -1,4 +1,4 @@
-"""Parking activations in pinned host memory, with the copies hidden behind compute."""
+"""Offloading activations to pinned host memory, with the copies hidden behind compute."""
 
 import contextlib
 import functools

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,21 +17,23 @@ from longctx.memory.offload import OffloadedTensor
 from longctx.parallel.sequence import Call
 
 Forward = Callable[..., Any]
+# Makes a layer's run known to its attention and its MLP, while its forward or its recompute lasts.
+Entering = Callable[["LayerRun"], contextlib.AbstractContextManager[None]]
 
 
 class Checkpointer:
     """Stands in for transformers' checkpoint function during one forward pass through `layers` layers."""
 
-    def __init__(self, plan: LayerPlan, layers: int) -> None:
-        self._plan, self._layers, self._numbers = plan, layers, itertools.count()
-        self._previous: weakref.ref[_LayerRun] | None = None
+    def __init__(self, plan: LayerPlan, layers: int, entering: Entering) -> None:
+        self._plan, self._layers, self._entering, self._numbers = plan, layers, entering, itertools.count()
+        self._previous: weakref.ref[LayerRun] | None = None
 
     def __call__(self, layer: Forward, hidden: Tensor, *others: Any) -> Any:
         number = next(self._numbers)
         if self._layers - self._plan.kept <= number < self._layers:
             return layer(hidden, *others)
         dicts = [value for value in getattr(layer, "keywords", {}).values() if isinstance(value, MutableMapping)]
-        run = _LayerRun(lambda hidden: layer(hidden, *others), dicts, self._plan, number, self._previous)
+        run = LayerRun(lambda hidden: layer(hidden, *others), dicts, self._plan, number, self._previous, self._entering)
         self._previous = weakref.ref(run)
         offloading = torch.autograd.graph.saved_tensors_hooks(run.keep, _fetch)
         with offloading if run.offload else contextlib.nullcontext():
@@ -44,19 +45,7 @@ class Checkpointer:
         return output
 
 
-def run_once(call: Call) -> tuple[Tensor, Tensor]:
-    """Run the call, unless a checkpointed layer is recomputing and already has its results."""
-    current = _current_run.get()
-    return call.run() if current is None else current.attend(call)
-
-
-def mlp_tiles() -> int:
-    """Return the MLP tile count of the layer that is running."""
-    current = _current_run.get()
-    return 1 if current is None else current.mlp_tiles
-
-
-class _LayerRun:
+class LayerRun:
     """One layer's forward, and what it keeps. It lives as long as the layer's part of the graph."""
 
     def __init__(
@@ -65,8 +54,10 @@ class _LayerRun:
         dicts: list[MutableMapping[object, object]],
         plan: LayerPlan,
         number: int,
-        previous: weakref.ref[_LayerRun] | None,
+        previous: weakref.ref[LayerRun] | None,
+        entering: Entering,
     ) -> None:
+        self._entering = entering
         self._dicts = dicts  # that the layer is given and may write to, as Gemma 4 shares K and V
         self._layer, self._previous, self._keeps_attention = layer, previous, number >= plan.recomputed
         self.offload, self.mlp_tiles = number < plan.offloaded, plan.mlp_tiles
@@ -84,15 +75,14 @@ class _LayerRun:
                 for tensor in next_in_backward.offloaded:
                     tensor.prefetch()
         entries = [(shared, dict(shared)) for shared in self._dicts if recomputing]
-        token = _current_run.set(self)
         try:
-            return self._layer(hidden)
+            with self._entering(self):
+                return self._layer(hidden)
         except BaseException as error:
             if recomputing:
                 raise
             return error  # raised through `checkpoint`, torch 2.11 would leave its autograd hooks installed
         finally:
-            _current_run.reset(token)
             for shared, before in entries:  # a recomputed tensor left there would keep its whole graph alive
                 shared.update(before)
 
@@ -110,9 +100,6 @@ class _LayerRun:
             return tensor.detach()
         self.offloaded.append(OffloadedTensor(tensor))
         return self.offloaded[-1]
-
-
-_current_run: ContextVar[_LayerRun | None] = ContextVar("longctx_layer_run", default=None)
 
 
 def _fetch(kept: Tensor | OffloadedTensor) -> Tensor:

@@ -4,6 +4,7 @@ Each tile is an ordinary checkpoint in one graph. Autograd then sums a weight's 
 engine's hook sees it.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,13 +28,13 @@ def tiled(function: Callable[[Tensor], Tensor], x: Tensor, tiles: int) -> Tensor
         return number if isinstance(number, Tensor) else _saved_input(saved).split(sizes, -2)[number]
 
     for number, tile in enumerate(x.split(sizes, -2)):
-        with torch.autograd.graph.saved_tensors_hooks(_numbering(number, id(tile)), fetch):
+        with torch.autograd.graph.saved_tensors_hooks(_numbering(number, weakref.ref(tile)), fetch):
             outputs.append(checkpoint(function, tile, use_reentrant=False))
     return torch.cat(outputs, -2)
 
 
-def _numbering(number: int, tile_id: int) -> Callable[[Tensor], int | Tensor]:
-    return lambda tensor: number if id(tensor) == tile_id else tensor
+def _numbering(number: int, tile: weakref.ref[Tensor]) -> Callable[[Tensor], int | Tensor]:
+    return lambda tensor: number if tensor is tile() else tensor
 
 
 def _saved_input(ctx: Any) -> Tensor:

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from longctx.errors import UserError, as_user_error
-from longctx.hf.decoder import output_head
-from longctx.models.building import PEFT_PREFIX, from_text_only_name, is_adapter_weight, path_of
+from longctx.hf.model_info import ModelInfo, is_adapter_weight
+from longctx.models.building import PEFT_PREFIX, from_text_only_name
 from longctx.models.lora import TrainableModel, towers_pattern
 from longctx.models.repository import ADAPTER_CONFIG, Repository
 from longctx.models.spec import ModelSpec
@@ -39,8 +39,8 @@ class SavedAdapter:
         self.matrices: dict[str, Tensor] = {}
         self.rows: dict[str, tuple[list[int], Tensor]] = {}
         self.vocab_size: int | None = None
-        for module in (model.get_input_embeddings(), output_head(model)):
-            self._sort_out(path_of(module, model), model)
+        for path in ModelInfo.of(model).vocabulary_paths():
+            self._sort_out(path, model)
 
     def fitted(self, spec: ModelSpec, model: PreTrainedModel) -> ModelSpec:
         """Return `spec` with LoRA kept out of the towers, if the adapter was made on a class that has none."""

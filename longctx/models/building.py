@@ -17,9 +17,10 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
+from longctx._compat.torch import parameter_slots
 from longctx.config import Recipe
 from longctx.errors import as_user_error
-from longctx.hf.decoder import output_head, text_decoder
+from longctx.hf.model_info import ModelInfo
 from longctx.models.spec import ModelSpec, torch_dtype
 
 PEFT_PREFIX = "base_model.model."
@@ -52,7 +53,8 @@ def replace_parameters(model: nn.Module, replacement: Callable[[nn.Parameter], T
     """Give every parameter new data. Tied weights stay tied."""
     replaced = {p: nn.Parameter(replacement(p), p.requires_grad) for p in model.parameters()}
     for module in model.modules():
-        module._parameters.update({name: replaced[p] for name, p in module._parameters.items() if p is not None})
+        slots = parameter_slots(module)
+        slots.update({name: replaced[p] for name, p in slots.items() if p is not None})
 
 
 def stock_name(name: str) -> str:
@@ -60,44 +62,16 @@ def stock_name(name: str) -> str:
     return _PEFT_WRAPPERS.sub("", name)
 
 
-def is_adapter_weight(name: str) -> bool:
-    """Return whether a parameter is one that LoRA has added, and so has no counterpart in the base."""
-    return ".lora_" in name
-
-
-def path_of(module: nn.Module, model: nn.Module) -> str:
-    return next(path for path, candidate in model.named_modules() if candidate is module)
-
-
-def text_modules(model: PreTrainedModel) -> set[nn.Module]:
-    """Return the modules that text passes through."""
-    parts = text_decoder(model), model.get_input_embeddings(), output_head(model)
-    return {module for part in parts for module in part.modules()}
-
-
-def text_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
-    return {parameter for module in text_modules(model) for parameter in module.parameters(recurse=False)}
-
-
-def towers(model: PreTrainedModel) -> list[str]:
-    """Return the paths of the outermost modules that text never reaches, such as a vision tower and its projector."""
-    text, found = text_modules(model), list[str]()
-    for path, module in model.named_modules():
-        if text.isdisjoint(module.modules()) and not any(path.startswith(f"{tower}.") for tower in found):
-            found.append(path)
-    return found
-
-
-def from_text_only_name(name: str, model: PreTrainedModel) -> str:
+def from_text_only_name(name: str, model: nn.Module) -> str:
     """Return the name in `model` of what is called `name` in its text-only class. Other names stay as they are.
 
     AutoModelForCausalLM loads Qwen3.5 and a few others without their towers, and so has `model.layers` where the
     published class has `model.language_model.layers`. Many adapters, and longctx 0.1's checkpoints, have such names.
     """
-    decoder = text_decoder(model)
+    info = ModelInfo.of(model)
     match = re.fullmatch(rf"({re.escape(PEFT_PREFIX)})?model\.(\w+)(\..*)?", name)
-    if match and hasattr(decoder, match[2]) and not hasattr(getattr(model, "model", None), match[2]):
-        return f"{match[1] or ''}{path_of(decoder, model)}.{match[2]}{match[3] or ''}"
+    if match and hasattr(info.decoder, match[2]) and not hasattr(getattr(info.model, "model", None), match[2]):
+        return f"{match[1] or ''}{info.path_of(info.decoder)}.{match[2]}{match[3] or ''}"
     return name
 
 

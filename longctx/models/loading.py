@@ -13,12 +13,13 @@ from transformers import PreTrainedConfig, PreTrainedModel, set_seed
 from longctx._compat.transformers import sequential_loading
 from longctx.config import Recipe
 from longctx.errors import UserError, as_user_error
-from longctx.hf.decoder import output_head, text_decoder
 from longctx.hf.layers.fp8 import why_no_fp8_linear
-from longctx.hf.mixers.unsupported import token_mixers_in_model
-from longctx.hf.model_info import attention_width, layer_configs
-from longctx.hf.patch import check_patchable, patch
-from longctx.models.building import build_model, is_adapter_weight, meta_model, towers
+from longctx.hf.mixers.finding import find_mixers
+from longctx.hf.model_info import ModelInfo, is_adapter_weight, layer_shapes
+from longctx.hf.patch import apply_patch, check_patchable, patch
+from longctx.hf.state import PatchOptions
+from longctx.memory.layer_plan import LayerPlan
+from longctx.models.building import build_model, meta_model
 from longctx.models.lora import TrainableModel, make_trainable
 from longctx.models.spec import ModelSpec, holds_four_bits, torch_dtype
 from longctx.models.weights.base import open_base
@@ -33,8 +34,9 @@ def dry_run(recipe: Recipe, spec: ModelSpec, *, check_kernels: bool = True) -> T
     if spec.quantization and not recipe.random_init:
         spec.quantization.refuse_if_unsupported(spec.base.name)
     stock = meta_model(recipe, spec)
-    check_patchable(stock)
-    if output_head(stock) is None:
+    info = ModelInfo.of(stock)
+    check_patchable(info)
+    if info.head is None:
         raise UserError(f"{type(stock).__name__} has no head that predicts text, so it cannot be trained on text")
     with torch.device("meta"):
         model = make_trainable(stock, recipe, spec)
@@ -43,21 +45,21 @@ def dry_run(recipe: Recipe, spec: ModelSpec, *, check_kernels: bool = True) -> T
     patch(model, fp8_linear=recipe.fp8_linear and check_kernels)
     if check_kernels:
         _check_kernels(recipe, spec.config)
-    mixers = token_mixers_in_model(text_decoder(model))
-    if mixers and recipe.sequence_parallel_size > 1:
-        raise UserError(f"this model has {mixers}, so its rows cannot be shared; set sequence_parallel_size 1")
-    if mixers and recipe.packing:
-        raise UserError(f"this model has {mixers}, which would carry one document into the next; set packing false")
+    mixers = find_mixers(info)
+    if (name := mixers.unshardable) and recipe.sequence_parallel_size > 1:
+        raise UserError(f"this model has {name}, so its rows cannot be shared; set sequence_parallel_size 1")
+    if (name := mixers.crossing_document_edges) and recipe.packing:
+        raise UserError(f"this model has {name}, which would carry one document into the next; set packing false")
     return model
 
 
-def load_model(recipe: Recipe, spec: ModelSpec, device: torch.device) -> TrainableModel:
+def load_model(recipe: Recipe, spec: ModelSpec, device: torch.device, plan: LayerPlan | None = None) -> TrainableModel:
     """Return the whole model on one device. Weights that train are float32, or small updates would round away."""
     model = make_trainable(load_weights(recipe, spec, device), recipe, spec)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and not trains_in_16_bits(recipe, name, parameter):
             parameter.data = parameter.data.float()
-    return patch_for_training(model, recipe)
+    return patch_for_training(model, recipe, plan)
 
 
 def trains_in_16_bits(recipe: Recipe, name: str, parameter: nn.Parameter) -> bool:
@@ -82,7 +84,7 @@ def load_weights(recipe: Recipe, spec: ModelSpec, device_map: torch.device | str
         model, report = type(base.model).from_pretrained(
             None, config=base.model.config, state_dict=base.weights, output_loading_info=True, **options
         )
-    unused = tuple(f"{tower}." for tower in towers(model))
+    unused = tuple(f"{tower}." for tower in ModelInfo.of(model).towers())
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise UserError(f"{spec.base.name} lacks {len(missing)} of its weights, such as {missing[0]}")
     if four_bits:
@@ -113,28 +115,26 @@ def local_rows(whole: Tensor, rank: int, ranks: int) -> Tensor:
     return rows[rank * share : (rank + 1) * share]
 
 
-def patch_for_training(model: TrainableModel, recipe: Recipe) -> TrainableModel:
+def patch_for_training(model: TrainableModel, recipe: Recipe, plan: LayerPlan | None = None) -> TrainableModel:
+    """Patch a model with the recipe's options. `plan` says what its layers keep, and by default none keeps all."""
     # Autocast leaves embeddings alone, and float32 ones would double the size of every activation.
     model.get_input_embeddings().register_forward_hook(functools.partial(_cast_output, torch_dtype(recipe)))
-    return patch(
-        model,
+    options = PatchOptions(
         offload_activations=recipe.offload_activations,
         fp8_attention=recipe.fp8_attention,
         fp8_linear=recipe.fp8_linear,
         attention_backend=recipe.attention_backend,
-    ).train()
+        plan=plan or LayerPlan(),
+    )
+    return apply_patch(model, options).train()
 
 
 def attention_backends(recipe: Recipe, config: PreTrainedConfig) -> list[str]:
     """Return the backends that the model's layers will use. Raise if one that the recipe insists on cannot run."""
-    text = config.get_text_config()
-    options = Options(backend=recipe.attention_backend, fp8=recipe.fp8_attention)
-    names = []
-    for layer in layer_configs(text):
-        softcap, dropout = (getattr(layer, key, None) for key in ("attn_logit_softcapping", "attention_dropout"))
-        own = dataclasses.replace(options, softcap=softcap, dropout=dropout or 0.0)
-        head_dim = attention_width(layer) // layer.num_attention_heads
-        names.append(backend_for(head_dim, torch_dtype(recipe), work_device(), own))
+    options, names = Options(backend=recipe.attention_backend, fp8=recipe.fp8_attention), []
+    for shape in dict.fromkeys(layer_shapes(config.get_text_config())):
+        own = dataclasses.replace(options, softcap=shape.softcap, dropout=shape.attention_dropout)
+        names.append(backend_for(shape.head_dim, torch_dtype(recipe), work_device(), own))
     return list(dict.fromkeys(names))
 
 

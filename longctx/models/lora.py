@@ -10,9 +10,9 @@ from transformers import PreTrainedModel, set_seed
 
 from longctx.config import Recipe
 from longctx.errors import UserError, as_user_error
-from longctx.hf.decoder import output_head
 from longctx.hf.layers.token_rows import train_rows
-from longctx.models.building import from_text_only_name, text_parameters, towers
+from longctx.hf.model_info import ModelInfo
+from longctx.models.building import from_text_only_name
 from longctx.models.spec import ModelSpec, TokenRows, module_names
 
 TrainableModel: TypeAlias = PreTrainedModel | PeftModel
@@ -20,25 +20,21 @@ TrainableModel: TypeAlias = PreTrainedModel | PeftModel
 
 def make_trainable(model: PreTrainedModel, recipe: Recipe, spec: ModelSpec) -> TrainableModel:
     """Freeze what text does not pass through, and add LoRA if the recipe has it."""
-    text = text_parameters(model)
+    info = ModelInfo.of(model)
+    text, towers = info.text_parameters(), info.towers()
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter in text)
     set_seed(recipe.seed)  # the same adapters on every engine
     if recipe.lora_r is None:
         return model
     lora = _recipes_lora(model, recipe) if spec.lora is None else _adapters_lora(model, recipe, spec.lora)
-    _prepare_embeddings(model, lora, recipe)
-    unreached = towers(model)
+    _prepare_embeddings(info, lora, recipe)
     with as_user_error("cannot add LoRA to this model"):
         adapted = get_peft_model(model, lora)
-    for path in unreached if spec.lora else ():  # an adapter may have been trained on images too
+    for path in towers if spec.lora else ():  # an adapter may have been trained on images too
         model.get_submodule(path).requires_grad_(False)
-    _train_token_rows(model, spec.token_rows)
+    _train_token_rows(info, spec.token_rows)
     return adapted
-
-
-def stock_model_of(model: TrainableModel) -> PreTrainedModel:
-    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def _recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
@@ -74,7 +70,7 @@ def _adapters_lora(model: PreTrainedModel, recipe: Recipe, lora: LoraConfig) -> 
 
 def towers_pattern(model: PreTrainedModel) -> str | None:
     """Return the `exclude_modules` that keeps PEFT out of the modules that text never reaches."""
-    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if (paths := towers(model)) else None
+    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if (paths := ModelInfo.of(model).towers()) else None
 
 
 def _modules_named(model: nn.Module, names: str | list[str] | set[str] | None) -> dict[str, nn.Module]:
@@ -83,16 +79,16 @@ def _modules_named(model: nn.Module, names: str | list[str] | set[str] | None) -
     return {path: module for path, module in model.named_modules() if path and re.fullmatch(pattern, path)}
 
 
-def _prepare_embeddings(model: PreTrainedModel, lora: LoraConfig, recipe: Recipe) -> None:
+def _prepare_embeddings(info: ModelInfo, lora: LoraConfig, recipe: Recipe) -> None:
     """Untie the embedding and the head if either is adapted: merged into one matrix, each would change the other."""
-    embedding, head = model.get_input_embeddings(), output_head(model)
+    model, embedding, head = info.model, info.embedding, info.head
     in_full = _modules_named(model, lora.modules_to_save)
     adapted = {path: m for path, m in _modules_named(model, lora.target_modules).items() if m in (embedding, head)}
     if recipe.engine == "zero3" and (in_full or adapted):
         key = "lora_modules_to_save" if in_full else "lora_target_modules"
         name = next(iter(in_full or adapted)).rpartition(".")[2]
         raise UserError(f"{key}: engine zero3 cannot train {name} beside LoRA; use engine fsdp")
-    if head.weight is not embedding.weight or not (adapted or {embedding, head} & {*in_full.values()}):
+    if not info.is_tied or not (adapted or {embedding, head} & {*in_full.values()}):
         return
     if getattr(lora, "ensure_weight_tying", False):
         raise UserError("this adapter uses ensure_weight_tying, which longctx cannot train; merge it into its base")
@@ -100,10 +96,8 @@ def _prepare_embeddings(model: PreTrainedModel, lora: LoraConfig, recipe: Recipe
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
-def _train_token_rows(model: PreTrainedModel, rows: TokenRows) -> None:
-    embedding, head = model.get_input_embeddings(), output_head(model)
-    tied = rows.inputs and rows.outputs and head.weight is embedding.weight
+def _train_token_rows(info: ModelInfo, rows: TokenRows) -> None:
     if rows.inputs:
-        train_rows(embedding, rows.inputs)
+        train_rows(info.embedding, rows.inputs)
     if rows.outputs:
-        train_rows(head, rows.outputs, embedding if tied else None)
+        train_rows(info.head, rows.outputs, info.embedding if rows.inputs and info.is_tied else None)

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.hf.layers.rope_tables import rope_parameter_sets
+from longctx.hf.model_info import layer_shapes
 from longctx_kernels.runtime import say_once
 
 _NOT_ABOUT_SCALING = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
@@ -121,7 +122,7 @@ def _scale(parameters: dict[str, Any], config: PreTrainedConfig, recipe: Recipe)
 
 def _set_longrope_factors(parameters: dict[str, Any], config: PreTrainedConfig, recipe: Recipe, growth: float) -> None:
     """With no searched factors, the fastest frequency stays and the slowest stretches with the context."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = max(shape.head_dim for shape in layer_shapes(config))
     count = int(head_dim * parameters.get("partial_rotary_factor", 1.0)) // 2
     if recipe.rope_long_factor is not None and len(recipe.rope_long_factor) != count:
         raise UserError(f"rope_long_factor has {len(recipe.rope_long_factor)} numbers for {count} frequencies")

@@ -4,14 +4,16 @@ import copy
 import re
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 _AT_MOST = {
     "vocab_size": 512, "intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
     "sliding_window": 100, "num_kv_shared_layers": 0,
 }  # fmt: skip
 
 
-def shrink_config(config: Any) -> Any:
-    """Heads, head dim and RoPE stay, and there is a layer of each type. Dropout and a router's loss are left out."""
+def shrink_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return a config with the same heads, head dim and RoPE, a layer of each type, and no dropout or router loss."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     own_sizes = _take_sizes_by_layer_type(text)
@@ -39,14 +41,14 @@ def shrink_config(config: Any) -> Any:
     return config
 
 
-def dropouts(config: Any) -> list[str]:
-    """The names of those that are on."""
+def dropouts(config: PreTrainedConfig) -> list[str]:
+    """Return the names of the dropouts that a config turns on."""
     named = (name for name in vars(config) if re.search("dropout|pdrop|layerdrop|jitter_noise", name))
     return [name for name in named if isinstance(value := vars(config)[name], float) and value]
 
 
-def _take_sizes_by_layer_type(text: Any) -> dict[str, dict[str, Any]]:
-    """Removes what single layers override, which is kept by their index."""
+def _take_sizes_by_layer_type(text: PreTrainedConfig) -> dict[str, dict[str, Any]]:
+    """Remove the sizes that single layers override, which a config keeps by index, and return them by layer type."""
     if not (getattr(text, "is_heterogeneous", False) and getattr(text, "layer_types", None)):
         return {}
     overrides = text.to_dict()["per_layer_config"]

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx.config import Recipe, as_list
-from longctx.hf.decoder import output_head
 from longctx.hf.layers.token_rows import DELTAS
+from longctx.hf.model_info import ModelInfo
 from longctx.models.adapter import SavedAdapter
-from longctx.models.building import meta_model, path_of, stock_name
-from longctx.models.lora import make_trainable, stock_model_of
+from longctx.models.building import meta_model, stock_name
+from longctx.models.lora import make_trainable
 from longctx.models.spec import ModelSpec, TokenRows, torch_dtype
 from longctx.models.weights.base import open_base
 
@@ -45,24 +45,23 @@ def choose_vocabulary(
         return Vocabulary(size)
 
     spec = with_vocabulary(recipe, spec, Vocabulary(size))
-    base, model = open_base(recipe, spec), stock_model_of(make_trainable(meta_model(recipe, spec), recipe, spec))
+    base, info = open_base(recipe, spec), ModelInfo.of(make_trainable(meta_model(recipe, spec), recipe, spec))
     adapter = SavedAdapter(spec.adapter, base.model) if spec.adapter else None
     added = [*as_list(recipe.add_tokens), *as_list(recipe.add_special_tokens)]
     new = {*(tokenizer.convert_tokens_to_ids(added) if tokenizer else ()), *range(spec.base_vocab_size, size)}
-    embedding, head = model.get_input_embeddings(), output_head(model)
 
     def untrained(module: nn.Module, used: np.ndarray) -> tuple[int, ...]:
         if not (isinstance(module, nn.Embedding) or type(module) is nn.Linear):  # the adapter trains every row of it
             return ()
-        path = path_of(module, model)
+        path = info.path_of(module)
         trained_before = adapter.rows[path][0] if adapter and path in adapter.rows else ()
         shared = shared_rows(base.read(f"{path}.weight"), torch.from_numpy(used.astype(np.int64)))
         return tuple(sorted({*shared, *trained_before, *new.intersection(used.tolist())}))
 
-    if head.weight is embedding.weight:
-        rows = untrained(embedding, inputs)
+    if info.is_tied:
+        rows = untrained(info.embedding, inputs)
         return Vocabulary(size, TokenRows(rows, rows))
-    return Vocabulary(size, TokenRows(untrained(embedding, inputs), untrained(head, targets)))
+    return Vocabulary(size, TokenRows(untrained(info.embedding, inputs), untrained(info.head, targets)))
 
 
 def vocabulary_size(recipe: Recipe, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase | None) -> int:
@@ -86,9 +85,8 @@ def with_vocabulary(recipe: Recipe, spec: ModelSpec, vocabulary: Vocabulary) -> 
     if recipe.random_init:
         return spec
     base = open_base(recipe, spec)
-    modules = base.model.get_input_embeddings(), output_head(base.model)
-    names = [f"{path_of(module, base.model)}.weight" for module in modules]
-    stored_twice = modules[0].weight is modules[1].weight and all(name in base.conversions for name in names)
+    names = [f"{path}.weight" for path in base.info.vocabulary_paths()]
+    stored_twice = base.info.is_tied and all(name in base.conversions for name in names)
     if stored_twice and not torch.equal(*map(base.read, names)):  # transformers then ignores the config, too
         config.tie_word_embeddings = text.tie_word_embeddings = False
     return SavedAdapter(spec.adapter, base.model).fitted(spec, base.model) if spec.adapter else spec

@@ -7,7 +7,7 @@ from longctx.data import report
 from longctx.data.steps import Steps
 from longctx.errors import UserError
 from longctx.eval.suite import Suite, headline, write_results
-from longctx.hf.decoder import follow_plan
+from longctx.hf.model_info import ModelInfo
 from longctx.models.flops import ModelFlops
 from longctx.models.loading import dry_run
 from longctx.models.spec import describe_model
@@ -34,7 +34,7 @@ def train(recipe: Recipe) -> int:
         found, held_out = find_data(recipe, pins_to_resume(recipe, folder.checkpoints().values(), folder.is_unfinished))
         recipe, spec = describe_model(recipe)
         weightless = dry_run(recipe, spec)
-        flops, plan = ModelFlops(weightless), TrainingPlan(recipe, spec, weightless)
+        flops, plan = ModelFlops(ModelInfo.of(weightless)), TrainingPlan(recipe, spec, weightless)
 
         with World(recipe, spec.config) as world:  # joined before any slow reading, which no time-out then covers
             if world.is_main:
@@ -50,8 +50,7 @@ def train(recipe: Recipe) -> int:
                 folder.check_steps(range(checkpoints.done + 1, len(steps) + 1), evaluated)
             layers = plan.agreed(world)
             exporter, initial_weights = set_up_model(recipe, spec, encoder, mix, checkpoints.vocabulary(spec), world)
-            engine = engine_class(recipe)(recipe, exporter.spec, world)
-            follow_plan(engine.model, layers)
+            engine = engine_class(recipe)(recipe, exporter.spec, world, layers)
             if initial_weights and not checkpoints.done:
                 engine.set_weights(initial_weights)
             checkpoints.restore(engine)

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
-from longctx.models.building import text_parameters
+from longctx.hf.model_info import ModelInfo
 from tests.hf.models import VOCAB
 
 WRAPPERS = sorted(MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
@@ -125,7 +125,7 @@ def _tiny_model(config, hollow_towers=False):
     auto = AutoModelForMultimodalLM if config.model_type in WRAPPERS else AutoModelForCausalLM
     with torch.device("meta"):
         empty = auto.from_config(copy.deepcopy(config), attn_implementation="eager")
-    size = sum(p.numel() for p in (text_parameters(empty) if hollow_towers else empty.parameters()))
+    size = sum(p.numel() for p in (ModelInfo.of(empty).text_parameters() if hollow_towers else empty.parameters()))
     if size > MAX_PARAMETERS or empty.num_parameters() > MAX_HOLLOW_PARAMETERS:
         raise MemoryError(f"{size:,} parameters")
     with torch.random.fork_rng(devices=[]), no_init_weights() if hollow_towers else contextlib.nullcontext():
@@ -135,9 +135,9 @@ def _tiny_model(config, hollow_towers=False):
         torch.manual_seed(2)
         if hollow_towers:
             model.tie_weights()
-            for parameter in set(model.parameters()) - text_parameters(model):
+            for parameter in set(model.parameters()) - ModelInfo.of(model).text_parameters():
                 parameter.requires_grad_(False).data = torch.zeros(()).expand(parameter.shape)
-            for parameter in text_parameters(model):
+            for parameter in ModelInfo.of(model).text_parameters():
                 parameter.data = torch.ones(parameter.shape)
         for parameter in filter(lambda p: p.requires_grad, model.parameters()):
             noise = torch.randn_like(parameter)

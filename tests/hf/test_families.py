@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import longctx
-from longctx.hf.mixers import attention
+from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext
+from longctx.hf.batch.documents import Documents
+from longctx.hf.mixers import attention_function
 from longctx.models.shrink import shrink_config
 from tests.hf.families import ALL_FAMILIES, tiny_family
 from tests.hf.models import packed, padded, random_documents
@@ -50,8 +52,10 @@ def test_the_walk_notices_what_attention_ignores(family, ignored, monkeypatch):
         if ignored == "window":
             attention_mask.mask.window = None
         if ignored == "documents":
-            options["longctx_pass"].position_ids = torch.arange(query.shape[2])[None]
-        return attention.attend(module, query, key, value, attention_mask, **options | {ignored: None})
+            positions = torch.arange(query.shape[2])[None]
+            documents = Documents.find(options[BATCH_KEYWORD].documents.real, positions, None)
+            options[BATCH_KEYWORD] = BatchContext(documents, positions)
+        return attention_function.attend(module, query, key, value, attention_mask, **options | {ignored: None})
 
     monkeypatch.setattr("longctx.hf.patch.attend", careless)
     with pytest.raises(AssertionError, match="not close"):

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import longctx
 from longctx.config import Recipe
-from longctx.hf import activations as memory
-from longctx.hf.decoder import decoder_layers, text_decoder
+from longctx.hf import activations
+from longctx.hf.model_info import ModelInfo
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.flops import ModelFlops
 from longctx.training.plan.fit import fit
@@ -37,7 +37,7 @@ def outcomes_of(families):
     """For each family, None if it is not built; otherwise EXACT or the refusal, when padded, packed and sharded."""
     outcomes, patchable = dict.fromkeys(families), []
     for family in families:
-        with contextlib.suppress(NotBuiltError), _blaming(family):
+        with contextlib.suppress(NotBuiltError), _naming(family):
             outcomes[family] = found = in_one_process(family)
             found["sharded"] = found["padded"]  # if `patch` itself refuses
             if not found["padded"].startswith("longctx cannot patch"):
@@ -65,7 +65,7 @@ def in_one_process(family):
 def _on_two_ranks(families, path):
     outcomes = {}
     for family in families:
-        with _blaming(family):
+        with _naming(family):
             trial = _Trial(family)
             outcomes[family] = _outcome(trial.patch, trial.ring, trial.default_split)
     if dist.get_rank() == 0:
@@ -73,7 +73,7 @@ def _on_two_ranks(families, path):
 
 
 @contextlib.contextmanager
-def _blaming(family):
+def _naming(family):
     try:
         yield
     except NotBuiltError:
@@ -145,12 +145,12 @@ class _Trial:
 
     def estimates(self):
         """On a GPU each training step reads the model's sizes, to decide what to offload and to report MFU."""
-        decoder = text_decoder(self.model)
-        layers = decoder_layers(decoder) or [decoder]
-        with mock.patch.object(memory, "gpu_memory", return_value=0):
-            plan = memory.offloading_as_needed(decoder, LayerPlan(), layers, 100, torch.device("cuda"))
+        info = ModelInfo.of(self.model)
+        layers = info.layers
+        with mock.patch.object(activations, "gpu_memory", return_value=0):
+            plan = activations.offloading_as_needed(info, LayerPlan(), layers, 100, torch.device("cuda"))
         assert plan.offloaded == len(layers)
-        assert ModelFlops(self.model)(np.array([9])) > 0
+        assert ModelFlops(info)(np.array([9])) > 0
         recipe = Recipe(model_name_or_path="tiny", engine="ddp", max_length=100)
         assert fit(recipe, self.model, Hardware.of(recipe)).fits
 

@@ -19,26 +19,25 @@ from longctx_kernels.decoding.dispatch import decode, prepare_decode, signature
 
 MANY_QUERIES = 256  # from here on a row fills the GPU without splitting its keys, and the training kernels are faster
 
+_Prepared = Callable[..., tuple[Tensor, Tensor | None]]
+
 
 class CachedLayout(NamedTuple):
+    """Where each query's keys lie in the cache."""
+
     documents: Documents
     starts: Tensor  # [batch, queries]: the first slot that each sees
     real_keys: Tensor | None
     lengths: Tensor | None  # with `more`, the filled slots; a static cache counts them on the device
     more: int
     row_spans: list[Spans] | None  # for the training kernels
-    prepared: dict[
-        Hashable, Callable[..., tuple[Tensor, Tensor | None]]
-    ]  # by the first layer of each kind, for the rest
+    prepared: dict[Hashable, _Prepared]  # by the first layer of each kind, for the rest
 
     @staticmethod
-    def of(
-        mask: CausalMask, query: Tensor, key: Tensor, position_ids: Tensor, cu_seq_lens: Tensor | None
-    ) -> CachedLayout:
+    def of(mask: CausalMask, query: Tensor, key: Tensor, documents: Documents, position_ids: Tensor) -> CachedLayout:
         """Return the layout that all layers with this mask share. With few queries it never waits for the device."""
         (batch, _, queries, _), keys = query.shape, key.shape[2]
         slots, real_keys = query_slots(mask, query), real_keys_of(mask, key)
-        documents = Documents.find(real_keys[:, slots], position_ids, cu_seq_lens)
         counts = real_keys.cumsum(1)  # neither a window nor a position counts padding
         own = counts[:, slots] - 1
         starts = torch.searchsorted(counts, first_seen(documents, own, own.new_zeros(()), position_ids, mask) + 1)

@@ -99,3 +99,13 @@ def _sequence_numbers(real: Tensor, cu_seq_lens: Tensor) -> Tensor:
     # Lengths that add up to the real tokens count only those, as flash_attn's do.
     offsets = torch.where(cu[-1] == flat.sum(), flat.cumsum(0) - 1, torch.arange(len(flat), device=flat.device))
     return torch.searchsorted(cu, offsets, right=True).view(real.shape)
+
+
+def check_cu_seq_lens(of_queries: Tensor | None, of_keys: Tensor | None) -> None:
+    """Raise unless queries and keys have the same documents."""
+    if of_keys is None or of_keys is of_queries:
+        return
+    message = "cu_seq_lens_k must equal cu_seq_lens_q"
+    if of_queries is None or of_queries.shape != of_keys.shape:
+        raise ValueError(message)
+    require((of_queries == of_keys).all(), message)

@@ -22,10 +22,9 @@ class Layout(NamedTuple):
     real_keys: Tensor | None
 
     @staticmethod
-    def of(mask: CausalMask, query: Tensor, key: Tensor, position_ids: Tensor, cu_seq_lens: Tensor | None) -> Layout:
+    def of(mask: CausalMask, query: Tensor, key: Tensor, documents: Documents, position_ids: Tensor) -> Layout:
         """Return the layout for q and k of [batch, heads, tokens, dim]. A padding mask costs a wait for the device."""
         (batch, _, keys, _), slots, real_keys = key.shape, query_slots(mask, query), real_keys_of(mask, key)
-        documents = Documents.find(real_keys[:, slots], position_ids, cu_seq_lens)
         gather = mask.padding is not None and has_gaps(real_keys)
 
         counted = real_keys if gather else torch.ones_like(real_keys)

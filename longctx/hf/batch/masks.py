@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
+
+from longctx._compat.torch import as_plain_tensors
+from longctx._compat.transformers import read_mask_function
 
 
 @dataclass
@@ -20,7 +21,9 @@ class CausalMask:
     first_key: int  # in `padding`; a sliding cache has dropped those before it
     first_query: int | Tensor
     window: int | None
-    layouts: dict[Any, Any] = field(default_factory=dict)  # so that all layers share one
+    # In a model that is not patched, the mask is all that layers share, so it holds their BatchContext and its source.
+    batch: Any = None
+    cu_seq_lens: Tensor | None = None
 
 
 class MaskTensor(Tensor):
@@ -38,7 +41,7 @@ class MaskTensor(Tensor):
         if name == "__getitem__" and isinstance(args[0], cls) and _selects_all(args[1]):
             return args[0]
         if name in _ABOUT_A_TENSOR:
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 return func(*args, **kwargs or {})
         raise NotImplementedError(
             f"longctx cannot run this model: it computes with its attention mask ({name}) "
@@ -70,7 +73,7 @@ def describe_mask(
     **_: Any,
 ) -> MaskTensor:
     """Return a description of the mask. This is the function registered with AttentionMaskInterface."""
-    causal, window = _causal_and_window(mask_function)
+    causal, window = read_mask_function(mask_function)
     if not causal:
         raise NotImplementedError(NOT_CAUSAL)
     if attention_mask is not None and (attention_mask.ndim != 2 or len(attention_mask) != batch_size):
@@ -81,14 +84,18 @@ def describe_mask(
     return carrier
 
 
-def real_tokens(attention_mask: Any, like: Tensor) -> Tensor:
+def real_tokens(attention_mask: Any, like: Tensor, past: int | Tensor | None = None) -> Tensor:
     """Return which of `like`'s [batch, tokens] are not padding, from any form of mask that a model is called with."""
     padding = padding_of(attention_mask)
     if padding is None:
         return torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
     if len(padding) != len(like) or padding.shape[1] < like.shape[1]:
         raise ValueError(f"attention_mask is {list(padding.shape)}, but the input is {list(like.shape[:2])}")
-    return padding[:, -like.shape[1] :].to(like.device, torch.bool)
+    if past is None or (isinstance(past, int) and past + like.shape[1] >= padding.shape[1]):
+        return padding[:, -like.shape[1] :].to(like.device, torch.bool)
+    # The mask may be as long as a static cache, whose `past` tokens are counted on the device.
+    slots = (past + torch.arange(like.shape[1], device=like.device)).clamp(max=padding.shape[1] - 1)
+    return padding.to(like.device, torch.bool)[:, slots]
 
 
 def padding_of(attention_mask: Any) -> Tensor | None:
@@ -106,37 +113,3 @@ ARBITRARY_MASK = (
     "pass a 2D padding mask, and mark packed documents with position_ids or cu_seq_lens_q"
 )
 NOT_CAUSAL = "longctx patches causal attention over text; images, encoders and bidirectional masks are not supported"
-
-
-def _causal_and_window(function: Callable[..., Any]) -> tuple[bool, int | None]:
-    """Read a mask function off the closures that transformers builds it from. Any other is refused."""
-    known = getattr(function, "__module__", None) == masking_utils.__name__
-    qualified = getattr(function, "__qualname__", repr(function))
-    captured = inspect.getclosurevars(function).nonlocals if known else {}
-    match qualified.split(".")[0] if known else None:
-        case "causal_mask_function":
-            return True, None
-        case "sliding_window_overlay":
-            return False, captured["sliding_window"]
-        case "bidirectional_mask_function" | "packed_sequence_mask_function":  # we find the documents ourselves
-            return False, None
-        case "remap_positions_for_packed_sequence":
-            return _causal_and_window(captured["mask_function"])
-        case "and_masks":
-            parts = [_causal_and_window(part) for part in captured["mask_functions"]]
-            return any(causal for causal, _ in parts), min((window for _, window in parts if window), default=None)
-        case "or_masks":
-            first, *additions = captured["mask_functions"]
-            for addition in additions:
-                _require_no_blocks(addition)
-            return _causal_and_window(first)
-    raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")
-
-
-def _require_no_blocks(function: Callable[..., Any]) -> None:
-    """Refuse an addition to the causal mask, except the rule that an image sees all of itself, on text alone."""
-    qualified = getattr(function, "__qualname__", repr(function))
-    if not qualified.startswith("blockwise_overlay."):
-        raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")
-    if (inspect.getclosurevars(function).nonlocals["block_sequence_ids"] >= 0).any():
-        raise NotImplementedError(NOT_CAUSAL)

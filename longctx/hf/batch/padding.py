@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from longctx._compat.torch import map_tensors
 from longctx.hf.batch.layout import has_gaps
 
 
@@ -18,10 +18,10 @@ class RightPadding(NamedTuple):
     leading: Tensor  # [batch, 1] padding tokens before the document
 
     @staticmethod
-    def if_needed(real: Tensor, token_mixers: str) -> RightPadding | None:
+    def if_needed(real: Tensor, mixer_name: str) -> RightPadding | None:
         if has_gaps(real):
             raise NotImplementedError(
-                f"this model has {token_mixers}, which would count padding inside a row; pad on the left or the right"
+                f"this model has {mixer_name}, which would count padding inside a row; pad on the left or the right"
             )
         leading = real.byte().argmax(1, keepdim=True)
         return RightPadding(real, leading) if leading.any() else None
@@ -30,13 +30,13 @@ class RightPadding(NamedTuple):
         moved = {name: value for name, value in given.items() if not name.startswith("cu_seq_lens")}
         moved["attention_mask"] = self.real
         positions = moved.pop("position_ids")
-        moved = tree_map_only(Tensor, lambda tensor: self._rolled(tensor, self.leading), moved)
+        moved = map_tensors(lambda tensor: self._rolled(tensor, self.leading), moved)
         positions = positions.expand(*positions.shape[:-2], *self.real.shape)  # multimodal RoPE has axes in front
         columns = self._columns(self.leading).to(positions.device)
         return moved | {"position_ids": positions.gather(-1, columns.expand_as(positions))}
 
     def undo(self, output: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: self._rolled(tensor, -self.leading), output)
+        return map_tensors(lambda tensor: self._rolled(tensor, -self.leading), output)
 
     def _rolled(self, tensor: Tensor, steps: Tensor) -> Tensor:
         if tensor.shape[:2] == self.real.shape:

@@ -7,36 +7,21 @@ from typing import Any, overload
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import PreTrainedConfig
 
+from longctx.hf.batch.context import BATCH_KEYWORD
 from longctx.hf.batch.documents import Documents, text_positions
 from longctx.hf.batch.masks import real_tokens
-from longctx.hf.model_info import kv_heads, layer_configs
+from longctx.hf.batch.shard import Shard
+from longctx.hf.model_info import layer_shapes
 from longctx.parallel.groups import Groups
 from longctx.parallel.sequence import ShardedSequence
-from longctx_kernels import Spans
 from longctx_kernels.layers.cross_entropy import IGNORE
 
 _UNDERSTOOD = {
     "input_ids", "labels", "shift_labels", "attention_mask", "position_ids",
     "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache",
 }  # fmt: skip
-
-
-class Shard:
-    """What a patched model must know of the whole batch, whose real tokens lie end to end."""
-
-    def __init__(self, sequence: ShardedSequence, begins: Tensor, document_lengths: Tensor) -> None:
-        self.sequence = sequence
-        self.document_lengths = sequence.local_part(document_lengths)[None]  # for length-dependent RoPE
-        self.loss_weight: Tensor | float = 1.0
-        self._cu_seq_lens = torch.cat([begins.nonzero()[:, 0], begins.new_full((1,), len(begins), dtype=torch.int64)])
-        self._spans: dict[int | None, list[Spans | None]] = {}
-
-    def spans(self, window: int | None) -> list[Spans | None]:
-        if window not in self._spans:
-            whole = Spans.from_cu_seqlens(self._cu_seq_lens, self._cu_seq_lens, window=window)
-            self._spans[window] = self.sequence.local_spans(whole)
-        return self._spans[window]
 
 
 class SequenceParallel:
@@ -48,8 +33,9 @@ class SequenceParallel:
         ring_size: how much of `size` the ring takes, leaving the rest to Ulysses. By default, as little as it can.
     """
 
-    def __init__(self, size: int, config: Any, *, ring_size: int | None = None) -> None:
-        divisible_heads = math.gcd(*map(kv_heads, layer_configs(config.get_text_config())))
+    def __init__(self, size: int, config: PreTrainedConfig, *, ring_size: int | None = None) -> None:
+        if not (divisible_heads := math.gcd(*(shape.kv_heads for shape in layer_shapes(config.get_text_config())))):
+            raise ValueError(f"sequence parallelism needs attention heads, and a {type(config).__name__} names none")
         self._groups = Groups.create(size, divisible_heads, ring_size)
 
     def __str__(self) -> str:
@@ -81,7 +67,7 @@ class SequenceParallel:
         inputs, targets, fingerprints = zip(*map(self._cut, batches), strict=True)
         step_targets = self._count_and_compare(torch.stack(targets).sum(), torch.stack(fingerprints))
         for one, own_targets in zip(inputs, targets, strict=True):
-            one["longctx_shard"].loss_weight = own_targets * self.data_size / step_targets.clamp(min=1)
+            one[BATCH_KEYWORD].loss_weight = own_targets * self.data_size / step_targets.clamp(min=1)
         return list(inputs)
 
     def reduce_loss(self, loss: Tensor) -> Tensor:
@@ -93,7 +79,7 @@ class SequenceParallel:
 
     def gather(self, output: Tensor, inputs: Mapping[str, Any]) -> Tensor:
         """Return values such as logits for all the batch's real tokens, given this rank's [1, tokens, ...]."""
-        return inputs["longctx_shard"].sequence.whole(output[0])
+        return inputs[BATCH_KEYWORD].sequence.whole(output[0])
 
     def _cut(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor, Tensor]:
         if others := sorted(batch.keys() - _UNDERSTOOD):
@@ -113,7 +99,7 @@ class SequenceParallel:
         inputs = {
             "input_ids": sequence.local_part(input_ids[real])[None],
             "position_ids": sequence.local_part(positions[real])[None],
-            "longctx_shard": Shard(sequence, documents.begins[real], documents.lengths(positions)[real]),
+            BATCH_KEYWORD: Shard(sequence, documents.begins[real], documents.lengths(positions)[real]),
         }
         count = real.new_zeros((), dtype=torch.int64)
         if targets is not None:

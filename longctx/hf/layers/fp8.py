@@ -1,42 +1,39 @@
 """`fp8_linear`: the decoder's linear layers multiply through torchao. They keep their class, weights and names."""
 
-import contextlib
 import importlib.util
-from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from longctx._compat.transformers import is_dispatched
 from longctx.errors import UserError
+from longctx.hf.implicit_state import current_batch
 from longctx.hf.layers.fp8_products import fp8_linear
+from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.hf.overrides import Forward, override, replacement_of
 from longctx_kernels.runtime import say_once
 
-_paused = ContextVar("longctx_fp8_paused", default=False)
 
-
-def fp8_candidates(layers: list[nn.Module]) -> list[nn.Linear]:
+def fp8_candidates(info: ModelInfo) -> list[nn.Linear]:
     """Return the linear layers that can run in FP8.
 
     Adapters are too thin to gain, and a rounded router would choose other experts.
     """
     if importlib.util.find_spec("torchao") is None:
         raise UserError("fp8_linear needs torchao: pip install torchao")
-    named = [(f".{path}.", module) for layer in layers for path, module in layer.named_modules()]
+    named = [(f".{path}.", module) for layer in info.layers for path, module in layer.named_modules()]
     linears = [
         module
         for path, module in named
-        if isinstance(module, nn.Linear) and not any(word in path for word in (".lora_", "router", ".gate."))
+        if isinstance(module, nn.Linear) and not (is_adapter_weight(path) or "router" in path or ".gate." in path)
     ]
-    if any("_hf_hook" in vars(module) for module in linears):
+    if any(is_dispatched(module) for module in linears):
         raise NotImplementedError("fp8_linear cannot run a model that device_map spreads over several devices")
     fitting = [m for m in linears if type(m) is nn.Linear and m.in_features % 16 == 0 and m.out_features % 16 == 0]
     if not fitting:
-        raise NotImplementedError("fp8_linear needs unquantised nn.Linear layers whose sizes are multiples of 16")
-    if len(fitting) < len(linears) or any(path.endswith(".experts.") for path, _ in named):
-        say_once("fp8_linear leaves out fused experts, quantised layers, and sizes that are no multiple of 16")
+        raise NotImplementedError("fp8_linear needs unquantized nn.Linear layers whose sizes are multiples of 16")
+    if len(fitting) < len(linears) or info.experts_per_token:
+        say_once("fp8_linear leaves out fused experts, quantized layers, and sizes that are no multiple of 16")
     return fitting
 
 
@@ -56,20 +53,12 @@ def why_no_fp8_linear(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if dtype == torch.bfloat16 else f"it takes bfloat16, not {str(dtype).removeprefix('torch.')}"
 
 
-@contextlib.contextmanager
-def fp8_paused(paused: bool) -> Iterator[None]:
-    token = _paused.set(paused)
-    try:
-        yield
-    finally:
-        _paused.reset(token)
-
-
 def _forward(
-    linear: Any, stock: Forward, x: Tensor, low_rank: Tensor | None = None, up: Tensor | None = None
+    linear: nn.Linear, stock: Forward, x: Tensor, low_rank: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
     """Run a linear layer in FP8. LoRA passes two more factors, whose product is added."""
-    if _paused.get() or x.numel() == 0:
+    batch = current_batch()
+    if (batch is not None and not batch.fp8_linear) or x.numel() == 0:
         return stock(x) if up is None else stock(x).addmm_(low_rank, up.T)
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

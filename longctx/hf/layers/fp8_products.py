@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from longctx._compat.torch import compile_for_any_length
 from longctx_kernels.runtime import say_once
 
 
@@ -89,12 +90,5 @@ def _product(device: str, backward: bool) -> Callable[[Tensor, Tensor, Tensor | 
         say_once("on a CPU, fp8_linear is emulated: it rounds as on a GPU, and is no faster")
         return product
 
-    compiled = torch.compile(product, fullgraph=True, dynamic=False)  # which fuses the casts
-
-    @torch._dynamo.config.patch(recompile_limit=256)  # one graph for each shape of weight
-    def for_any_length(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        rows = rows.detach().contiguous()
-        torch._dynamo.maybe_mark_dynamic(rows, 0)
-        return compiled(rows, weight.detach(), bias)
-
-    return for_any_length
+    compiled = compile_for_any_length(product, max_graphs=256)  # which fuses the casts, for each shape of weight
+    return lambda rows, weight, bias: compiled(rows.detach().contiguous(), weight.detach(), bias)

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longctx.hf.layers.probing import agrees, stand_in
+from longctx._compat.torch import buffer_slots, child_slots, parameter_slots, shallow_copy
+from longctx.hf.layers.probing import agrees
+from longctx.hf.model_info import LayerShape
 from longctx.hf.overrides import Forward, by_name, sole_replacement, under_decorators
+from longctx.memory.layer_plan import Activations
 from longctx_kernels.layers import pointwise
 from longctx_kernels.runtime import launch_bound
 
@@ -35,24 +38,33 @@ class FusedNorm:
 def as_norm(module: Any) -> FusedNorm | None:
     """Return the fused forward for `module`, if it computes an RMSNorm."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if module._modules or not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 1:
+    if child_slots(module) or not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 1:
         return None
     sizes = torch.tensor([[eps**0.5], [100.0]])
-    if not module._parameters and not module._buffers and not hasattr(module, "weight"):
+    if not parameter_slots(module) and not buffer_slots(module) and not hasattr(module, "weight"):
         inputs = torch.randn(1, 2, 1536) * sizes, torch.randn(2, 3, 2, 20) * sizes  # its width is not known
         same = all(agrees(lambda x=x: module.forward(x), pointwise.rms_norm_twin(x, None, eps, 0.0)) for x in inputs)  # type: ignore[misc]
         return FusedNorm(eps) if same and module.forward(inputs[0].bfloat16()).dtype == torch.bfloat16 else None
-    if list(module._parameters) != ["weight"]:
+    if list(parameter_slots(module)) != ["weight"]:
         return None
     # ZeRO-3 empties the parameter itself.
     shape: Any = () if module.weight is None else getattr(module.weight, "ds_shape", module.weight.shape)
     if len(shape) != 1 or shape[0] > 2**15:
         return None
-    probe, x = stand_in(module, _parameters={"weight": torch.randn(shape)}), torch.randn(1, 2, shape[0]) * sizes
+    probe, x = shallow_copy(module, parameters={"weight": torch.randn(shape)}), torch.randn(1, 2, shape[0]) * sizes
     for offset in (0.0, 1.0):
         if agrees(lambda: probe.forward(x), pointwise.rms_norm_twin(x, probe.weight, eps, offset)):
             return FusedNorm(eps, offset)
     return None
+
+
+def activations(layer: nn.Module, shape: LayerShape) -> Activations:
+    """Return the norms' share: beyond the usual two, which the residual stream covers, each saves its input."""
+    names = [name for name, _ in layer.named_modules()]
+    width = shape.hidden_size * max(sum(name.endswith("norm") and "." not in name for name in names) - 2, 0)
+    width += (shape.query_width + shape.key_width) * any(name.endswith("q_norm") for name in names)
+    width += shape.key_width * any(name.endswith(".v_norm") for name in names)
+    return Activations(rest=width, in_attention=width, around_mlp=width)
 
 
 @dataclass(frozen=True)
@@ -86,16 +98,18 @@ class FusedSandwichLayer:
         hidden_states = _add_norm(hidden_states, layer.post_attention_layernorm, attended, None)
         del attended
         transformed = layer.mlp(layer.pre_feedforward_layernorm(hidden_states))
-        scalar = next(iter(layer._buffers.values()), None)
+        scalar = next(iter(buffer_slots(layer).values()), None)
         return _add_norm(hidden_states, layer.post_feedforward_layernorm, transformed, scalar)
 
 
 def as_sandwich_layer(layer: nn.Module) -> FusedSandwichLayer | None:
     """Return the fused forward for `layer`, if it is such a layer and does nothing else."""
-    if set(layer._modules) != _SANDWICH or layer._parameters or len(layer._buffers) > 1:
+    if set(child_slots(layer)) != _SANDWICH or parameter_slots(layer) or len(buffer_slots(layer)) > 1:
         return None
     first, *named = (p.name for p in inspect.signature(layer.forward).parameters.values() if p.kind != p.VAR_KEYWORD)
-    if first != "hidden_states" or any(buffer is None or buffer.shape != (1,) for buffer in layer._buffers.values()):
+    if first != "hidden_states" or any(
+        buffer is None or buffer.shape != (1,) for buffer in buffer_slots(layer).values()
+    ):
         return None
     received: dict[str, object] = {}
 
@@ -108,9 +122,9 @@ def as_sandwich_layer(layer: nn.Module) -> FusedSandwichLayer | None:
         return lambda x: (x * weight).roll(1, -1) + 1
 
     blocks = {name: block() for name in sorted(_SANDWICH)} | {"self_attn": attention}
-    scalars = dict.fromkeys(layer._buffers, torch.tensor([0.3]))
-    probe = stand_in(layer, _modules=blocks, _buffers=scalars, gradient_checkpointing=False)
-    probe.training = True  # so that any dropout shows
+    scalars = dict.fromkeys(buffer_slots(layer), torch.tensor([0.3]))
+    probe = shallow_copy(layer, children=blocks, buffers=scalars)
+    vars(probe).update(gradient_checkpointing=False, training=True)  # so that any dropout shows
     x = torch.randn(1, 3, 8) * torch.tensor([[1.0], [100.0], [1e6]])  # large values reveal a clamp
     expected, markers = FusedSandwichLayer.run(probe, x), {name: object() for name in [*named, "another_keyword"]}
     for arguments in (dict.fromkeys(markers), markers):

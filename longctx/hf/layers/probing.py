@@ -1,16 +1,8 @@
 """Recognising a module by running it on a few small CPU tensors, never by its name."""
 
 from collections.abc import Callable
-from typing import Any
 
-from torch import Tensor, nn
-
-
-def stand_in(module: nn.Module, **replaced: object) -> Any:
-    """Return a shallow copy of `module` with some attributes replaced, such as its parameters by small ones."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module) | replaced)
-    return copy
+from torch import Tensor
 
 
 def agrees(run: Callable[[], Tensor], expected: Tensor) -> bool:

@@ -12,11 +12,10 @@ from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from torch import Tensor
 
 from longctx.config import Recipe
-from longctx.hf.decoder import output_head
 from longctx.hf.layers.token_rows import DELTAS
+from longctx.hf.model_info import ModelInfo
 from longctx.models.adapter import TOKEN_VALUES, SavedAdapter
-from longctx.models.building import PEFT_PREFIX, is_auto_causal_lm, path_of, stock_name
-from longctx.models.export.merge import is_tied
+from longctx.models.building import PEFT_PREFIX, is_auto_causal_lm, stock_name
 from longctx.models.export.model_files import (
     TOKENIZER_FILES,
     changes_tokenizer,
@@ -95,12 +94,12 @@ def adapter_tensors(
 def _peft_settings(spec: ModelSpec, model: PeftModel) -> dict[str, Any]:
     stock, lora = model.get_base_model(), copy.deepcopy(model.active_peft_config)
     lora.base_model_name_or_path, lora.revision, lora.inference_mode = spec.base.name, spec.base.revision, True
-    paths = [path_of(module, stock) for module in (stock.get_input_embeddings(), output_head(stock))]
+    paths = ModelInfo.of(model).vocabulary_paths()
     rows = {path: list(tokens) for path, tokens in zip(paths, spec.token_rows, strict=True) if tokens}
     if rows and _was_untied(spec, model):
         lora.modules_to_save = [*(lora.modules_to_save or ()), *rows]
     elif rows:
-        lora.trainable_token_indices = {paths[0]: rows[paths[0]]} if is_tied(stock) else rows
+        lora.trainable_token_indices = {paths[0]: rows[paths[0]]} if ModelInfo.of(model).is_tied else rows
     if not is_auto_causal_lm(stock):  # only without a task do PEFT's Auto classes take the class that is named here
         lora.task_type = None
         lora.auto_mapping = {"base_model_class": type(stock).__name__, "parent_library": type(stock).__module__}
@@ -114,7 +113,7 @@ def as_json(lora: LoraConfig) -> dict[str, Any]:
 
 def _was_untied(spec: ModelSpec, model: PeftModel) -> bool:
     """Return whether the adapter has parted a tied embedding and head. PEFT cannot then train rows of only one."""
-    return getattr(spec.config, "tie_word_embeddings", False) and not is_tied(model.get_base_model())
+    return getattr(spec.config, "tie_word_embeddings", False) and not ModelInfo.of(model).is_tied
 
 
 def _caveats(recipe: Recipe, spec: ModelSpec, model: PeftModel, has_new_stops: bool) -> list[str]:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from longctx._compat.transformers import Conversion
 from longctx.config import Recipe
-from longctx.hf.decoder import output_head
 from longctx.hf.layers.token_rows import DELTAS
-from longctx.models.building import is_adapter_weight, path_of, stock_name
+from longctx.hf.model_info import ModelInfo, is_adapter_weight
+from longctx.models.building import stock_name
 from longctx.models.export.rounding import rounded
-from longctx.models.lora import TrainableModel, stock_model_of
+from longctx.models.lora import TrainableModel
 from longctx.models.spec import ModelSpec, holds_four_bits, torch_dtype
 from longctx.models.vocabulary import trained_tokens
 from longctx.models.weights.base import BaseWeights
@@ -51,12 +51,10 @@ class Merge:
         self._read_trained = functools.lru_cache(1)(trained.__getitem__)
         self._stored_form = functools.lru_cache(1)(self._convert_back)
 
-        stock = stock_model_of(model)
-        embedding, head = stock.get_input_embeddings(), output_head(stock)
-        self._embedding_name = f"{path_of(embedding, stock)}.weight"
-        if base.model.get_input_embeddings().weight is output_head(base.model).weight and not is_tied(stock):
-            for name in (self._embedding_name, f"{path_of(head, stock)}.weight"):
-                base.store_apart(name)
+        self._embedding_name, head_name = (f"{path}.weight" for path in base.info.vocabulary_paths())
+        if base.info.is_tied and not ModelInfo.of(model).is_tied:
+            base.store_apart(self._embedding_name)
+            base.store_apart(head_name)
         self._changed = self._find_changes()
 
     def weights(self) -> Weights:
@@ -149,10 +147,6 @@ class Merge:
             if name in self._changed:
                 values[places.flatten()] = value(name).flatten()
         return split(values)
-
-
-def is_tied(model: TrainableModel) -> bool:
-    return model.get_input_embeddings().weight is output_head(model).weight
 
 
 def _set_parameter(module: nn.Module, name: str, value: Tensor) -> None:

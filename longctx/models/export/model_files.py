@@ -9,9 +9,9 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from longctx.config import Recipe, as_list
-from longctx.models.export.merge import is_tied
+from longctx.hf.model_info import ModelInfo
 from longctx.models.export.rope_keys import with_trained_rope
-from longctx.models.lora import TrainableModel, stock_model_of
+from longctx.models.lora import TrainableModel
 from longctx.models.repository import CONFIG, GENERATION_CONFIG, Repository
 from longctx.models.rope import context_length
 from longctx.models.spec import ModelSpec, torch_dtype
@@ -39,13 +39,13 @@ def write_model_files(
     if any(b'"auto_map"' in path.read_bytes() for path in spec.base.files(["*config.json"]).values()):
         _copy(spec.base, ["*.py"], folder)
 
-    config, stock = copy.deepcopy(spec.config), stock_model_of(model)
+    config, info = copy.deepcopy(spec.config), ModelInfo.of(model)
     for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
         part.dtype = torch_dtype(recipe)
-    if not is_tied(stock):
+    if not info.is_tied:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if recipe.random_init or not config.architectures:
-        config.architectures = [type(stock).__name__]
+        config.architectures = [type(info.model).__name__]
     write_json(folder / CONFIG, with_trained_rope(config, spec, recipe.max_length))
 
     generation = spec.generation_settings() or GenerationConfig.from_model_config(spec.config).to_diff_dict()

@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 from longctx._compat.transformers import Conversion, as_saved, find_conversions
 from longctx.config import Recipe
 from longctx.errors import UserError
+from longctx.hf.model_info import ModelInfo
 from longctx.models.adapter import SavedAdapter
-from longctx.models.building import meta_model, path_of
+from longctx.models.building import meta_model
 from longctx.models.spec import ModelSpec, torch_dtype
 from longctx.models.weights.quantization import dequantized
 from longctx.models.weights.stored import LazyTensor, Weights, resize_rows, stored_tensors
@@ -23,7 +24,7 @@ class BaseWeights:
     """
 
     def __init__(self, weights: Weights, model: PreTrainedModel) -> None:
-        self.weights, self.model = weights, model
+        self.weights, self.model, self.info = weights, model, ModelInfo.of(model)
         self.conversions: dict[str, Conversion] = {}
         for conversion in find_conversions(model, weights):
             shapes = {key: torch.empty(weights[key].shape, device="meta") for key in conversion.keys}
@@ -70,7 +71,7 @@ def open_base(recipe: Recipe, spec: ModelSpec) -> BaseWeights:
 def _resize_vocabulary(base: BaseWeights, size: int, former_size: int) -> None:
     shapes = {name: tensor.shape for name, tensor in base.model.state_dict().items()}
     used = {key for conversion in base.conversions.values() for key in conversion.keys}
-    embedding = base.weights[base.key_of(f"{path_of(base.model.get_input_embeddings(), base.model)}.weight")].shape
+    embedding = base.weights[base.key_of(f"{base.info.path_of(base.info.embedding)}.weight")].shape
     for key in base.weights.keys() - used:  # a multi-token prediction layer may have an embedding and a head
         if base.weights[key].shape == embedding:
             base.weights[key] = _resized(base.weights[key], size)

@@ -8,8 +8,8 @@ from transformers.pytorch_utils import Conv1D
 from longctx._compat.transformers import is_skipped
 from longctx.config import Recipe
 from longctx.errors import UserError
-from longctx.hf.decoder import decoder_layers, text_decoder
-from longctx.models.building import is_adapter_weight, stock_name
+from longctx.hf.model_info import ModelInfo, is_adapter_weight
+from longctx.models.building import stock_name
 from longctx.models.spec import ModelSpec, module_names, torch_dtype
 from longctx.models.weights.base import BaseWeights
 from longctx.models.weights.quantization import BNB_4BIT, four_bit_states, work_device
@@ -39,7 +39,7 @@ def four_bit_layers(model: nn.Module, recipe: Recipe, spec: ModelSpec) -> dict[s
     """
     in_full = (spec.lora.modules_to_save or ()) if spec.lora else module_names(recipe.lora_modules_to_save)
     left_out = _published_settings(spec).get("llm_int8_skip_modules") or []
-    in_layers = {module for layer in decoder_layers(text_decoder(model)) for module in layer.modules()}
+    in_layers = {module for layer in ModelInfo.of(model).layers for module in layer.modules()}
     return {
         stock_name(path): module
         for path, module in model.named_modules()

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from longctx.config import Recipe
 from longctx.errors import UserError
+from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.models.adapter import SavedAdapter
-from longctx.models.building import from_text_only_name, is_adapter_weight, stock_name, text_parameters
+from longctx.models.building import from_text_only_name, stock_name
 from longctx.models.export.exporter import Exporter, random_base, trainable_meta_model, trained_lora
 from longctx.models.loading import load_weights
-from longctx.models.lora import TrainableModel, stock_model_of
+from longctx.models.lora import TrainableModel
 from longctx.models.repository import Repository
 from longctx.models.spec import ModelSpec, TokenRows, describe_base, describe_model, holds_four_bits
 from longctx.models.vocabulary import Vocabulary, adapter_weights, with_vocabulary
@@ -58,7 +59,7 @@ def recorded_vocabulary(manifest: dict[str, Any], spec: ModelSpec) -> Vocabulary
 
 def current_name(model: TrainableModel) -> Callable[[str], str]:
     """Return what maps a weight's name in a checkpoint to its name in `model`. See `from_text_only_name`."""
-    return functools.partial(from_text_only_name, model=stock_model_of(model))
+    return functools.partial(from_text_only_name, model=model)
 
 
 def has_same_base(manifest: dict[str, Any], spec: ModelSpec, sums: Callable[[], Iterator[int]]) -> bool:
@@ -175,7 +176,7 @@ def _check_base(folder: Path, manifest: dict[str, Any], exporter: Exporter, mode
 
 
 def _frozen_sums(base: BaseWeights, model: TrainableModel) -> Iterator[int]:
-    text = text_parameters(stock_model_of(model))
+    text = ModelInfo.of(model).text_parameters()
     frozen = {
         name: p in text for name, p in model.named_parameters() if not (p.requires_grad or is_adapter_weight(name))
     }

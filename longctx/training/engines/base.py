@@ -16,10 +16,9 @@ from longctx.config import Recipe
 from longctx.data.steps import Step
 from longctx.errors import UserError
 from longctx.eval.scorer import Scores
-from longctx.hf.loss.scores import TokenScores
-from longctx.models.building import text_parameters
+from longctx.hf.model_info import ModelInfo
+from longctx.memory.layer_plan import LayerPlan
 from longctx.models.loading import local_rows
-from longctx.models.lora import stock_model_of
 from longctx.models.spec import ModelSpec
 from longctx.models.weights.stored import bit_sum
 from longctx.training.optimizer import MOMENTS, build_optimizer, create_moments, whole_shape
@@ -31,8 +30,11 @@ Reader = Callable[[str, int, Tensor], None]  # fills the tensor with a saved one
 class Engine(ABC):
     """Every engine wraps the model over all ranks and averages their gradients, whether they share rows or not."""
 
-    def __init__(self, recipe: Recipe, spec: ModelSpec, world: World, *, trains: bool = True) -> None:
+    def __init__(
+        self, recipe: Recipe, spec: ModelSpec, world: World, plan: LayerPlan | None = None, *, trains: bool = True
+    ) -> None:
         self.recipe, self.spec, self.world, self._trains = recipe, spec, world, trains
+        self.plan = plan
         self.dtype: torch.dtype = getattr(torch, str(recipe.dtype))
         self.data_place = world.parallel.data_rank, world.parallel.data_size
         self.model = self._wrapped = self._load()
@@ -70,9 +72,10 @@ class Engine(ABC):
         self.model.eval()
         with self.world.timed():
             for inputs, weight in self._weighted_batches(step):
-                scores, tokens = TokenScores(), inputs["input_ids"]
                 with _explaining_memory(inputs), self._autocast():
-                    losses.append(self._wrapped(**inputs, longctx_scores=scores).loss * weight)
+                    output = self._wrapped(**inputs, return_token_scores=True)
+                scores, tokens = output.token_scores, inputs["input_ids"]
+                losses.append(output.loss * weight)
                 positions = inputs.get("position_ids", torch.arange(tokens.shape[1], device=tokens.device))
                 columns.append((positions.expand_as(tokens).flatten()[scores.places] + 1, scores.losses, scores.missed))
             loss = self.world.parallel.reduce_loss(torch.stack(losses).sum()).item()
@@ -99,7 +102,7 @@ class Engine(ABC):
     @functools.cached_property
     def frozen_checksums(self) -> tuple[int, int]:
         """The `bit_sum` of the frozen weights that text passes through, and of the rest. All ranks must ask for it."""
-        text = text_parameters(stock_model_of(self.model))
+        text = ModelInfo.of(self.model).text_parameters()
         totals = torch.zeros(2, dtype=torch.int64, device=self.world.device)
         for parameter in self.model.parameters():
             if not parameter.requires_grad:

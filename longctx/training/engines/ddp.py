@@ -13,8 +13,8 @@ from longctx.training.engines.base import Engine
 class Ddp(Engine):
     def _load(self) -> Any:
         if not self._trains:
-            return patch_for_training(load_weights(self.recipe, self.spec, self.world.device), self.recipe)
-        return load_model(self.recipe, self.spec, self.world.device)
+            return patch_for_training(load_weights(self.recipe, self.spec, self.world.device), self.recipe, self.plan)
+        return load_model(self.recipe, self.spec, self.world.device, self.plan)
 
     def _wrap(self) -> Any:
         return self.world.accelerator.prepare(self.model)

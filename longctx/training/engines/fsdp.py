@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from longctx.data.steps import Step
 from longctx.eval.scorer import Scores
-from longctx.hf.decoder import decoder_layers, text_decoder
-from longctx.models.building import is_adapter_weight, replace_parameters, skeleton, stock_name
+from longctx.hf.model_info import ModelInfo, is_adapter_weight
+from longctx.models.building import replace_parameters, skeleton, stock_name
 from longctx.models.loading import load_local_rows, local_rows, patch_for_training
 from longctx.models.lora import make_trainable
 from longctx.training.engines.base import Engine
@@ -37,14 +37,14 @@ class Fsdp(Engine):
         replace_parameters(
             model, lambda p: torch.empty_like(p, device="meta", dtype=torch.float32 if p.requires_grad else p.dtype)
         )
-        patch_for_training(model, recipe)
+        patch_for_training(model, recipe, self.plan)
         offload = recipe.offload_optimizer or recipe.offload_parameters
         options: dict[str, Any] = {
             "mesh": init_device_mesh(device.type, (self.world.size,)),
             "mp_policy": MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
         }
-        for module in (*decoder_layers(text_decoder(model)), model):
+        for module in (*ModelInfo.of(model).layers, model):
             fully_shard(module, **options)
         model.to_empty(device="cpu" if offload else device)
 

@@ -40,7 +40,7 @@ class Zero(Engine):
         with as_user_error(f"DeepSpeed does not take {recipe.deepspeed or 'these settings'}"):
             deepspeed.DeepSpeedConfig(copy.deepcopy(self._settings))  # now, rather than after the weights have loaded
         model = self._partitioned() if recipe.engine == "zero3" else load_weights(recipe, self.spec, world.device)
-        return patch_for_training(make_trainable(model, recipe, self.spec), recipe)
+        return patch_for_training(make_trainable(model, recipe, self.spec), recipe, self.plan)
 
     @torch.no_grad()
     def _partitioned(self) -> Any:

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+
 from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.memory.capacity import GIB
@@ -18,8 +20,8 @@ LONGEST = 2**24
 _OVERRIDES = ("kept_layers", "offload_activations", "recomputed_layers", "mlp_tiles")
 
 
-def longest_context(recipe: Recipe, model: Any, hardware: Hardware) -> int:
-    """In whole steps of 1,024 tokens, or 0."""
+def longest_context(recipe: Recipe, model: nn.Module, hardware: Hardware) -> int:
+    """Return the longest context that fits, as a multiple of 1,024 tokens, or 0."""
     known = state_of(recipe, model, hardware.ranks), plan_overrides(recipe, model)
 
     def too_long(length: int) -> bool:
@@ -29,7 +31,7 @@ def longest_context(recipe: Recipe, model: Any, hardware: Hardware) -> int:
     return 1024 * bisect.bisect_left(range(1024, LONGEST + 1, 1024), True, key=too_long)
 
 
-def refuse_unless_it_fits(recipe: Recipe, spec: ModelSpec, model: Any, plan: Plan) -> None:
+def refuse_unless_it_fits(recipe: Recipe, spec: ModelSpec, model: nn.Module, plan: Plan) -> None:
     if plan.fits:
         return
     hardware, short = plan.hardware, []
@@ -47,8 +49,8 @@ def refuse_unless_it_fits(recipe: Recipe, spec: ModelSpec, model: Any, plan: Pla
     raise UserError(f"this run does not fit: it needs {', and '.join(short)}. {advice}")
 
 
-def _remedies(recipe: Recipe, spec: ModelSpec, model: Any, hardware: Hardware) -> Iterator[dict[str, Any]]:
-    """Those that change the run least come first. Of each kind, the first that fits is given."""
+def _remedies(recipe: Recipe, spec: ModelSpec, model: nn.Module, hardware: Hardware) -> Iterator[dict[str, Any]]:
+    """Yield the first change of each kind that fits, beginning with those that change the run least."""
     size, sharing = recipe.per_device_train_batch_size, recipe.sequence_parallel_size
     unsharded = {"engine": "ddp", "offload_optimizer": None, "offload_parameters": None, "deepspeed": None}
     lora = {"lora_r": recipe.lora_r or 16}
@@ -77,7 +79,7 @@ def _remedies(recipe: Recipe, spec: ModelSpec, model: Any, hardware: Hardware) -
         yield {"max_length": longest}
 
 
-def _fits_with(keys: dict[str, Any], recipe: Recipe, spec: ModelSpec, model: Any, hardware: Hardware) -> bool:
+def _fits_with(keys: dict[str, Any], recipe: Recipe, spec: ModelSpec, model: nn.Module, hardware: Hardware) -> bool:
     try:
         changed = dataclasses.replace(recipe, **keys)
         model = (

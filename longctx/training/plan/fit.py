@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import nn
 
 from longctx.config import Recipe
 from longctx.errors import UserError
-from longctx.hf.activations import activation_costs, has_experts
-from longctx.hf.decoder import decoder_layers, output_head, text_decoder
-from longctx.hf.layers.fusion import is_fused_mlp
-from longctx.hf.mixers.unsupported import token_mixers_in_model
+from longctx.hf.activations import activation_costs
+from longctx.hf.layers.mlp import is_fused_mlp
+from longctx.hf.mixers.finding import find_mixers
+from longctx.hf.model_info import ModelInfo
 from longctx.memory.layer_plan import Costs, LayerPlan, PlanOverrides, choose
 from longctx.models.shrink import dropouts
 from longctx.models.weights.four_bit import four_bit_bytes
@@ -34,7 +36,7 @@ class Plan(NamedTuple):
 
     @property
     def host_peak(self) -> float:
-        """Of the first machine. Pinned memory is never given back, so the export comes on top."""
+        """The peak of the first machine. Pinned memory is never given back, so the export comes on top."""
         of_a_rank = sum(self.state.host) + self.costs.on_host(self.layers)
         return self.hardware.local_ranks * of_a_rank + self.state.in_export
 
@@ -43,46 +45,47 @@ class Plan(NamedTuple):
         return self.gpu_peak <= self.hardware.gpu_room and self.host_peak <= self.hardware.host_room
 
 
-def fit(recipe: Recipe, model: Any, hardware: Hardware) -> Plan:
-    """`model` is the patched one from `dry_run`. The result need not fit, but no other would come nearer."""
+def fit(recipe: Recipe, model: nn.Module, hardware: Hardware) -> Plan:
+    """Return the fastest plan that fits, or else the one that comes nearest. `model` is from `dry_run`."""
     return fit_layers(recipe, model, hardware, state_of(recipe, model, hardware.ranks), plan_overrides(recipe, model))
 
 
-def fit_layers(recipe: Recipe, model: Any, hardware: Hardware, state: State, wanted: PlanOverrides) -> Plan:
-    """The part that depends on the length."""
+def fit_layers(recipe: Recipe, model: nn.Module, hardware: Hardware, state: State, overrides: PlanOverrides) -> Plan:
+    """Return the plan for a known `state`. This is the part of `fit` that depends on the length."""
     costs = _costs(recipe, model, state, hardware.ranks)
     host_room = (hardware.host_room - state.in_export) / hardware.local_ranks - sum(state.host)
-    layers = choose(costs, hardware.gpu_room - _resting(state, costs), max(host_room, 0), wanted)
+    layers = choose(costs, hardware.gpu_room - _resting(state, costs), max(host_room, 0), overrides)
     return Plan(hardware, state, costs, layers)
 
 
-def plan_overrides(recipe: Recipe, model: Any) -> PlanOverrides:
-    decoder = text_decoder(model)
-    layers = len(decoder_layers(decoder))
+def plan_overrides(recipe: Recipe, model: nn.Module) -> PlanOverrides:
+    """Return the parts of the plan that the recipe fixes, or that this model leaves no choice in."""
+    info = ModelInfo.of(model)
+    decoder, layers = info.decoder, len(info.layers)
     if (recipe.kept_layers or 0) + (recipe.recomputed_layers or 0) > layers:
         raise UserError(f"kept_layers and recomputed_layers add up to more than the model's {layers} layers")
-    dense = any(map(is_fused_mlp, decoder.modules())) and not has_experts(decoder.config)
+    dense = any(map(is_fused_mlp, decoder.modules())) and not info.experts_per_token
     if not dense and (recipe.mlp_tiles or 1) > 1:
         raise UserError("mlp_tiles needs a model whose MLPs are SwiGLU or GeGLU, without experts")
     # What other layers save when they recompute nothing is not known well enough to fill a GPU with.
     unusual = recipe.lora_dropout or recipe.fp8_linear or four_bit_bytes(model) or dropouts(decoder.config)
-    known = dense and not unusual and not token_mixers_in_model(decoder)
+    known = dense and not unusual and not find_mixers(info).crossing_document_edges
     kept = recipe.kept_layers if known or recipe.kept_layers else 0
     return PlanOverrides(kept, recipe.offload_activations, recipe.recomputed_layers, recipe.mlp_tiles if dense else 1)
 
 
-def as_given(wanted: PlanOverrides) -> LayerPlan:
-    """Where there is no GPU's memory to plan for. `patch` itself sees to offload_activations."""
-    return LayerPlan(wanted.kept or 0, 0, wanted.recomputed or 0, wanted.mlp_tiles or 1)
+def as_given(overrides: PlanOverrides) -> LayerPlan:
+    """Return the plan where there is no GPU's memory to plan for. `patch` itself sees to offload_activations."""
+    return LayerPlan(overrides.kept or 0, 0, overrides.recomputed or 0, overrides.mlp_tiles or 1)
 
 
-def _costs(recipe: Recipe, model: Any, state: State, ranks: int) -> Costs:
-    decoder, size = text_decoder(model), 4 if recipe.dtype == "float32" else 2
+def _costs(recipe: Recipe, model: nn.Module, state: State, ranks: int) -> Costs:
+    info, size = ModelInfo.of(model), 4 if recipe.dtype == "float32" else 2
     tokens = math.ceil(recipe.per_device_train_batch_size * recipe.max_length / recipe.sequence_parallel_size)
-    layers, head = decoder_layers(decoder), output_head(model)
-    costs = activation_costs(decoder, layers, tokens, size, any(p.requires_grad for p in head.parameters()))
+    layers, head = info.layers, info.head
+    costs = activation_costs(info, layers, tokens, size, any(p.requires_grad for p in head.parameters()))
     costs = dataclasses.replace(costs, rest=costs.rest + state.layer_casts)
-    if has_experts(decoder.config) and state.layer_casts and recipe.lora_r is None:
+    if info.experts_per_token and state.layer_casts and recipe.lora_r is None:
         costs = dataclasses.replace(costs, in_mlp=2 * costs.in_mlp)  # autocast does not reach grouped products
     if recipe.sequence_parallel_size > 1:  # the ring's float32 sums and visiting keys, or Ulysses' second layout
         costs = dataclasses.replace(

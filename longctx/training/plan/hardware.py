@@ -24,7 +24,7 @@ class Hardware(NamedTuple):
 
     @staticmethod
     def of(recipe: Recipe) -> Hardware:
-        """A machine without a GPU is not the one that the run is meant for, so nothing is taken from it."""
+        """Return the run's hardware. A machine without a GPU is not the one it is meant for, and is ignored."""
         name, gpu, host = None, ASSUMED_GIB * GIB, math.inf
         if torch.cuda.is_available():
             properties = torch.cuda.get_device_properties(0)

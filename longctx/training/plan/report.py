@@ -1,11 +1,12 @@
 """`longctx plan`."""
 
 import math
-from typing import Any
 
 import numpy as np
+from torch import nn
 
 from longctx.config import Recipe
+from longctx.hf.model_info import ModelInfo
 from longctx.memory.capacity import GIB
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.flops import ModelFlops
@@ -73,15 +74,15 @@ def _table(plan: Plan) -> str:
     return "\n".join([f"{'GiB':16}{'each GPU':>10}{'each host':>12}", *lines])
 
 
-def _speed(recipe: Recipe, model: Any, plan: Plan) -> str:
+def _speed(recipe: Recipe, model: nn.Module, plan: Plan) -> str:
     name, layers = plan.hardware.gpu_name or ASSUMED_GPU, max(plan.costs.layers, 1)
     if (peak := peak_tflops(name)) is None:
         return f"longctx does not know the peak speed of the {name}, and so gives no step time."
     groups = plan.hardware.ranks // recipe.sequence_parallel_size
     rows = np.full(recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * groups, recipe.max_length)
-    flops, tokens = ModelFlops(model), int(rows.sum())
+    flops, tokens = ModelFlops(ModelInfo.of(model)), int(rows.sum())
     matrices = tokens * (flops.per_token + flops.layers_forward * (1 - plan.layers.kept / layers))
-    attention = flops.attention(rows) / 3 * (3.5 + plan.layers.recomputed / layers)  # in forwards
+    attention = flops.mixers(rows) / 3 * (3.5 + plan.layers.recomputed / layers)  # in forwards
     rate = HOPPER_RATE if "H100" in name or "H200" in name else TRITON_RATE
     at_peak = 1e12 * peak * plan.hardware.ranks
     seconds = (matrices / MATRIX_RATE + attention / rate) / at_peak

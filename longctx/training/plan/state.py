@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from longctx.config import Recipe
-from longctx.hf.decoder import decoder_layers, text_decoder
+from longctx.hf.model_info import ModelInfo
 from longctx.models.export.weight_files import FILE_BYTES
 from longctx.models.loading import trains_in_16_bits
 from longctx.models.weights.four_bit import four_bit_bytes
@@ -33,7 +33,7 @@ class State(NamedTuple):
 
 
 def state_of(recipe: Recipe, model: Any, ranks: int) -> State:
-    size, layers = 4 if recipe.dtype == "float32" else 2, decoder_layers(text_decoder(model))
+    size, layers = 4 if recipe.dtype == "float32" else 2, ModelInfo.of(model).layers
     trained, everything = _count(p for p in model.parameters() if p.requires_grad), _count(model.parameters())
     in_layers = {p for layer in layers for p in layer.parameters()}
     largest_layer = max((_count(layer.parameters()) for layer in layers), default=0)
@@ -89,7 +89,7 @@ def _in_export(recipe: Recipe, model: Any, size: int) -> float:
     file = min(FILE_BYTES, size * everything)
     if recipe.lora_r is None:
         return file + _ROUNDING_BYTES * max(p.numel() for p in trained)
-    largest = max(p.numel() for layer in decoder_layers(text_decoder(model)) for p in layer.parameters())
+    largest = max(p.numel() for layer in ModelInfo.of(model).layers for p in layer.parameters())
     return file + 4 * _count(trained) + _MERGING_BYTES * largest + (size * everything if recipe.random_init else 0)
 
 

@@ -1,8 +1,7 @@
 """The plan as `longctx train` uses it. On a CPU there is none, unless gpu_memory_gib asks for one."""
 
-from typing import Any
-
 import torch
+from torch import nn
 
 from longctx.config import Recipe
 from longctx.memory.capacity import GIB, gpu_memory
@@ -16,15 +15,15 @@ from longctx.training.runtime.distributed import World
 
 
 class TrainingPlan:
-    def __init__(self, recipe: Recipe, spec: ModelSpec, model: Any) -> None:
-        """Refuses a run that could not fit even with its GPUs to itself."""
+    def __init__(self, recipe: Recipe, spec: ModelSpec, model: nn.Module) -> None:
+        """Refuse a run that could not fit even with its GPUs to itself."""
         self._recipe, self._model, self._wanted = recipe, model, plan_overrides(recipe, model)
         self._hardware = Hardware.of(recipe) if torch.cuda.is_available() or recipe.gpu_memory_gib else None
         if self._hardware:
             refuse_unless_it_fits(recipe, spec, model, fit(recipe, model, self._hardware))
 
     def agreed(self, world: World) -> LayerPlan:
-        """For the least that any rank has free. Ranks that recomputed different layers would deadlock."""
+        """Return the plan for the least that any rank has free. Ranks that recompute different layers deadlock."""
         if (own := self._hardware) is None:
             return as_given(self._wanted)
         if world.device.type == "cuda":

@@ -9,10 +9,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-import longctx
 from longctx.cli import main
 from longctx.config import Recipe
-from longctx.hf.decoder import follow_plan
+from longctx.hf.patch import apply_patch
+from longctx.hf.state import PatchOptions
 from longctx.memory.capacity import GIB, GPU_SHARE
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.loading import dry_run, load_model
@@ -22,7 +22,7 @@ from longctx.training.optimizer import build_optimizer
 from longctx.training.plan.fit import fit
 from longctx.training.plan.hardware import Hardware
 from tests.hf.models import assert_same_gradients, each_alone, gradients, random_documents, tiny_config, tiny_model
-from tests.hf.test_checkpointing import count_calls, loss_of, with_lora
+from tests.memory.test_recompute import count_calls, loss_of, with_lora
 from tests.parallel.ranks import on_ranks
 from tests.probes import attention_forwards
 from tests.training.runs import (
@@ -45,7 +45,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
 @pytest.mark.parametrize(("family", "lora"), [("llama", True), ("phi3", False), ("gemma3", False)])
 def test_each_choice_gives_the_stock_gradient(family, lora, plan):
     stock, model = (with_lora(tiny_model(family)) if lora else tiny_model(family) for _ in range(2))
-    follow_plan(longctx.patch(model), plan)
+    apply_patch(model, PatchOptions(plan=plan))
     documents = random_documents(17, 9)
     with attention_forwards() as forwards:
         got = gradients(model, loss_of(model, documents))
@@ -54,8 +54,7 @@ def test_each_choice_gives_the_stock_gradient(family, lora, plan):
 
 
 def test_a_tile_runs_twice_and_its_input_is_freed_without_the_garbage_collector():
-    model, inputs = longctx.patch(tiny_model()), []
-    follow_plan(model, LayerPlan(kept=1, mlp_tiles=3))
+    model, inputs = apply_patch(tiny_model(), PatchOptions(plan=LayerPlan(kept=1, mlp_tiles=3))), []
     tiled, kept = (count_calls(layer.mlp.up_proj) for layer in model.model.layers)
     model.model.layers[0].mlp.register_forward_pre_hook(lambda _, x: inputs.append(weakref.ref(x[0].untyped_storage())))
     gc.disable()

@@ -15,7 +15,6 @@ from transformers import AutoConfig
 from longctx.cli import main
 from longctx.config import Recipe
 from longctx.errors import UserError
-from longctx.hf.decoder import follow_plan
 from longctx.memory import capacity, offload
 from longctx.memory.capacity import GIB
 from longctx.memory.layer_plan import TILES, Costs, LayerPlan, PlanOverrides, choose
@@ -27,7 +26,7 @@ from longctx.training.plan.fit import fit
 from longctx.training.plan.hardware import Hardware
 from longctx.training.plan.training import TrainingPlan
 from tests.hf.models import tiny_config
-from tests.training.allocations import Allocations, as_on_an_h100
+from tests.training.plan.allocations import Allocations, as_on_an_h100
 from tests.training.runs import flags
 
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -87,7 +86,7 @@ def test_the_peaks_and_speeds_measured_on_an_h100(run, file, keys):
     stacks = {"longctx": {"lora_r": 16}, "full": {"optim": "adamw_torch_8bit"}}
     keys = keys | {"shape": LLAMA_8B | {"max_position_embeddings": 262144}, "gpu_memory_gib": 78.6}  # that are free
     keys |= {"save_final": False}  # as in the benchmark
-    rows = map(json.loads, (Path(__file__).parents[2] / f"docs/data/{file}.jsonl").read_text().splitlines())
+    rows = map(json.loads, (Path(__file__).parents[3] / f"docs/data/{file}.jsonl").read_text().splitlines())
     for row in (row for row in rows if row["stack"] in stacks):
         _, printed = run("plan", max_length=row["tokens"], **stacks[row["stack"]], **keys)
         assert peaks(printed) == pytest.approx((row["peak_gib"], row["host_activations_gib"]), rel=0.05)
@@ -128,11 +127,10 @@ def test_the_peak_is_that_of_a_steps_allocations(family, keys, shape):
     plan = fit(recipe, dry_run(recipe, ModelSpec(config)), Hardware.of(recipe))
 
     model, tokens, allocations = (
-        load_model(recipe, ModelSpec(config), torch.device("cpu")),
+        load_model(recipe, ModelSpec(config), torch.device("cpu"), plan.layers),
         torch.ones(1, 4096).long(),
         Allocations(),
     )
-    follow_plan(model, plan.layers)
     optimizer = build_optimizer(model, recipe)
     for weight in (p for p in model.parameters() if p.requires_grad and p not in optimizer.state):
         create_moments(optimizer, weight, 1)

@@ -1,0 +1,70 @@
+"""Fused SwiGLU and GeGLU MLPs, which can also run in tiles."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from longctx._compat.torch import child_slots, parameter_slots, shallow_copy
+from longctx.hf.implicit_state import current_layer
+from longctx.hf.layers.probing import agrees
+from longctx.hf.model_info import LayerShape
+from longctx.hf.overrides import Forward, replacement_of
+from longctx.memory.layer_plan import Activations
+from longctx.memory.tiles import tiled
+from longctx_kernels.layers import pointwise
+from longctx_kernels.layers.pointwise import Activation
+
+_PROJECTIONS = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"})
+_UNFUSED = 2.2  # times the memory of a fused MLP
+_EXPERT_COPIES, _CLAMPED_EXPERT_COPIES = 5.3, 10  # of an expert's inner values, in transformers' own code
+
+
+def as_mlp(module: nn.Module) -> Forward | None:
+    """Return the fused forward for `module`, if it computes SwiGLU or GeGLU."""
+    names = {name for name in child_slots(module) if name.endswith("_proj")}
+    others = {name: child for name, child in child_slots(module).items() if name not in names}
+    has_weights = parameter_slots(module) or any(list(c.parameters()) for c in others.values() if c is not None)
+    if names not in _PROJECTIONS or has_weights or len(inspect.signature(module.forward).parameters) != 1:
+        return None
+    widths = {"gate_proj": (8, 64), "up_proj": (8, 64), "gate_up_proj": (8, 128), "down_proj": (64, 8)}
+    projections = {name: nn.Linear(*widths[name]) for name in sorted(names)}
+    probe = shallow_copy(module, children=copy.deepcopy(others) | projections).train()  # so that any dropout shows
+    x = torch.randn(1, 3, 8) * torch.tensor([[1.0], [10.0], [1000.0]])  # large values reveal a clamp
+    for activation in get_args(Activation):
+        if agrees(lambda: probe.forward(x), _mlp(probe, x, activation, pointwise.gated_twin)):
+            return functools.partial(_fused_mlp, activation)
+    return None
+
+
+def activations(layer: nn.Module, shape: LayerShape) -> Activations:
+    """Return the MLP's share. A mixture of experts counts as the dense MLP that needs as much memory."""
+    modules = dict(layer.named_modules())
+    copies = _CLAMPED_EXPERT_COPIES if shape.clamps_activation else _EXPERT_COPIES
+    experts = shape.experts_per_token * (copies * shape.expert_width + 3 * shape.hidden_size) / 5
+    built = getattr(modules.get("mlp.down_proj"), "in_features", 0)  # some of Gemma 4's are twice the config's
+    width = max(shape.mlp_width, experts, built)
+    if not shape.experts_per_token and not any(map(is_fused_mlp, modules.values())):
+        width *= _UNFUSED
+    return Activations(rest=3 * width, in_mlp=5 * width)  # gate, up, and the gradients of both and of their product
+
+
+def is_fused_mlp(module: nn.Module) -> bool:
+    return getattr(replacement_of(module), "func", None) is _fused_mlp
+
+
+def _fused_mlp(activation: Activation, module: nn.Module, _stock: Forward, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    (x,) = *args, *kwargs.values()
+    mlp = functools.partial(_mlp, module, activation=activation, gated=pointwise.gated)
+    layer = current_layer() if torch.is_grad_enabled() else None
+    return mlp(x) if layer is None or layer.mlp_tiles == 1 else tiled(mlp, x, layer.mlp_tiles)
+
+
+def _mlp(module: Any, x: Tensor, activation: Activation, gated: Callable[..., Tensor]) -> Tensor:
+    if "gate_up_proj" in child_slots(module):
+        return module.down_proj(gated(*module.gate_up_proj(x).chunk(2, -1), activation))
+    return module.down_proj(gated(module.gate_proj(x), module.up_proj(x), activation))

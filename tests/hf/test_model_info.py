@@ -1,0 +1,35 @@
+"""A model's description agrees with the modules that transformers really builds."""
+
+import pytest
+from peft import LoraConfig, get_peft_model
+
+from longctx.hf.mixers.finding import find_mixers
+from longctx.hf.model_info import ModelInfo
+from tests.hf.families import tiny_family
+from tests.hf.models import tiny_model
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma4", "gpt_oss", "qwen3_moe", "gemma3_multimodal"])
+def test_shapes_are_those_of_the_weights(family):
+    model = tiny_model(family)
+    info = ModelInfo.of(get_peft_model(model, LoraConfig(target_modules=["o_proj"])))
+    assert info.model is model
+    for shape, layer in zip(info.shapes, info.layers, strict=True):
+        attention = layer.self_attn
+        assert (shape.query_width, shape.head_dim) == (attention.q_proj.out_features, attention.head_dim)
+        assert shape.key_width == attention.k_proj.out_features
+        assert shape.window == getattr(attention, "sliding_window", None)
+        assert bool(shape.experts_per_token) == hasattr(layer.mlp, "experts")
+
+
+def test_towers_are_all_that_text_does_not_reach():
+    info = ModelInfo.of(tiny_model("gemma3_multimodal"))
+    assert info.towers() == ["model.vision_tower", "model.multi_modal_projector"]
+    in_towers = {p for tower in info.towers() for p in info.model.get_submodule(tower).parameters()}
+    assert in_towers == set(info.model.parameters()) - info.text_parameters()
+
+
+def test_a_hybrid_names_the_mixers_that_cannot_be_packed():
+    assert find_mixers(ModelInfo.of(tiny_model())).crossing_document_edges is None
+    mixers = find_mixers(ModelInfo.of(tiny_family("lfm2")))
+    assert mixers.crossing_document_edges == mixers.unshardable == "recurrent or convolution layers (conv)"
