@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from longctx.parallel import layout
-from longctx_kernels import Spans, attention, runtime
+from longctx_kernels import Spans, attention, flash_attn_func, runtime
 from longctx_kernels.attention import cudnn, dispatch
 from longctx_kernels.attention.contract import Options
 from longctx_kernels.attention.cudnn import plan
+from tests.kernels.flash_oracle import reference
 from tests.kernels.oracle import assert_exact, gpu, random_inputs, target
 from tests.probes import no_host_sync
 
@@ -65,6 +66,7 @@ def ring_step(device, rank, source):
 
 MASKS = {  # with the number of blocks
     "one document": (lambda device: Spans.causal([333], device=device), 1),
+    "a batch by its bounds": (lambda device: sequences([0, 200, 400], [0, 200, 400], device), 1),
     "a batch": (lambda device: Spans.causal([200] * 3, device=device), 1),
     "a full batch": (lambda device: sequences([0, 150, 300], [0, 77, 154], device, causal=False), 1),
     "packed": (lambda device: Spans.causal([30, 420, 1, 0, 300], device=device), 4),
@@ -133,6 +135,20 @@ def test_blocks_and_the_rest_cover_any_spans_exactly_once(monkeypatch):
     assert covered > 150
 
 
+def test_a_dense_batch_is_planned_as_from_its_spans_without_reading_them(blocks, monkeypatch):
+    monkeypatch.setattr(cudnn, "is_default_on", lambda device: True)
+    monkeypatch.setattr(run, "SHORTEST", 0)
+    monkeypatch.setattr(plan, "LONG", 2)
+    monkeypatch.setattr(run, "make_plan", None)
+    for draw in map(random.Random, range(60)):
+        batch, queries, keys = draw.randint(1, 3), draw.choice([1, 5, 6]), draw.choice([1, 5, 6])
+        options = {"causal": draw.random() < 0.5, "window_size": draw.choices([-1, -1, 0, 3, 4, 5], k=2)}
+        q, (k, v) = torch.randn(batch, queries, 2, 8), torch.randn(2, batch, keys, 1, 8)
+        want = torch.stack([reference(*qkv, **options)[0] for qkv in zip(q, k, v, strict=True)])
+        torch.testing.assert_close(flash_attn_func(q, k, v, **options), want.float())
+    assert {block.causal for block in blocks} == {False, True}
+
+
 def test_packed_rows_of_any_lengths_need_one_execution_plan():
     shapes, draw = set(), random.Random(0)
     for _ in range(10):
@@ -150,7 +166,7 @@ def test_by_default_only_a_length_that_repays_it_gets_its_own_plan(length, whole
 def test_a_plan_is_made_once_for_spans_and_again_if_they_are_overwritten(blocks, monkeypatch):
     made = []
     monkeypatch.setattr(run, "make_plan", lambda *arguments: made.append(1) or plan.make_plan(*arguments))
-    qkv, spans = random_inputs(ON_CPU, 300, 300), Spans.causal([300])
+    qkv, spans = random_inputs(ON_CPU, 300, 300), Spans.causal([10, 290])
     for _ in range(2):
         assert_exact(ON_CPU, *qkv, spans)
     assert len(made) == 1

@@ -90,6 +90,15 @@ class Places(NamedTuple):
     diagonal: Tensor
 
 
+class HostLengths(NamedTuple):
+    """What the host knows of some spans: their sequences' lengths, and how far from its diagonal a query sees."""
+
+    queries: Sequence[int]
+    keys: Sequence[int]
+    before: int
+    after: int
+
+
 class SequenceSpans(Spans):
     """Each query sees from `before` keys before its diagonal to `after` after it, within its sequence.
 
@@ -132,10 +141,15 @@ class SequenceSpans(Spans):
         return Spans(lo, hi, keys)
 
 
+def can_cache(lo: Tensor) -> bool:
+    """Return whether `cache_of` takes this bound. One that is being traced has no address."""
+    return not torch.compiler.is_compiling() and type(lo) is Tensor
+
+
 def cache_of(lo: Tensor, hi: Tensor) -> dict[Any, Any]:
     """Return a dict for what follows from the contents of these bounds. It lives as long as they do.
 
-    It holds the documents' "lengths" if the host knows them.
+    It holds a `HostLengths`, under that class, if the host knows them.
     Bounds that no `Spans` made get a new dict each time, since a compiled graph reuses its buffers.
     """
     versions = [None if bound.is_inference() else bound._version for bound in (lo, hi)]
@@ -165,9 +179,10 @@ def _from_lengths(lengths: Sequence[int], causal: bool, window: int | None, devi
         raise ValueError(f"a document's length cannot be negative, and one is {min(lengths)}")
     ends = [0, *itertools.accumulate(lengths)]
     cu = torch.tensor(ends).to(device=device, non_blocking=True)
-    spans = SequenceSpans(cu, cu, *_reach(causal, window))._build(ends[-1], ends[-1])
-    if not torch.compiler.is_compiling() and type(spans.lo) is Tensor:  # a fake one has no address
-        cache_of(spans.lo, spans.hi)["lengths"] = lengths
+    reach = _reach(causal, window)
+    spans = SequenceSpans(cu, cu, *reach)._build(ends[-1], ends[-1])
+    if can_cache(spans.lo):
+        cache_of(spans.lo, spans.hi)[HostLengths] = HostLengths(lengths, lengths, *reach)
     return spans
 
 

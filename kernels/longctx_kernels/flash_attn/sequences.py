@@ -10,7 +10,7 @@ from torch import Tensor
 from longctx_kernels.attention import dropout
 from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Options
-from longctx_kernels.attention.spans import SequenceSpans
+from longctx_kernels.attention.spans import HostLengths, SequenceSpans, cache_of, can_cache
 from longctx_kernels.flash_attn.arguments import optional_softcap, reach, slopes_by_sequence, their_lse
 from longctx_kernels.runtime import require
 
@@ -38,7 +38,8 @@ def attend(
     dense: Sequence[int] | None = None,
 ) -> Any:
     """Attend on [tokens, heads, dim]. Results take the shape of a batch if `dense` gives its sequences and queries."""
-    spans = SequenceSpans(cu_q, cu_k, *reach(options.causal, options.window_size))
+    window = reach(options.causal, options.window_size)
+    spans = SequenceSpans(cu_q, cu_k, *window)
     ours = Options(
         scale=options.softmax_scale,
         softcap=optional_softcap(options.softcap),
@@ -46,6 +47,8 @@ def attend(
         dropout=options.dropout_p,
     )
     call = AttentionCall.checked(q, k, v, spans, ours)
+    if dense is not None and can_cache(call.lo) and (batch := dense[0]):
+        cache_of(call.lo, call.hi)[HostLengths] = HostLengths([dense[1]] * batch, [len(k) // batch] * batch, *window)
     if (slopes := slopes_by_sequence(options.alibi_slopes, len(cu_q) - 1, q)) is not None and len(slopes):
         places = spans.places(len(q))
         of_queries = slopes[places.sequence.clamp(max=len(slopes) - 1)].T.contiguous()

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from longctx_kernels.attention.spans import HostLengths
+
 SHORTEST = 1024  # a document, below which cuDNN gains nothing
 ROUND = 256  # lengths that are multiples of this recur
 LONG = 8192  # from here on, even a length that does not recur repays its execution plan over a model's layers
@@ -51,9 +53,16 @@ def make_plan(lo: Tensor, hi: Tensor, keys: int, width: int, insisted: bool) -> 
     return _tiles(lo, hi, tile_size(width))
 
 
-def has_no_block(lengths: list[int], width: int) -> bool:
-    """Return whether documents of these lengths are known to give no block, which saves reading their spans."""
-    return max(lengths) < tile_size(width) and len(set(lengths) - {0}) > 1
+def plan_from_lengths(lengths: HostLengths, lo: Tensor, width: int, insisted: bool) -> Plan | None:
+    """Return the plan if the sequences' lengths settle it, which saves reading the spans. `lo` is not read."""
+    queries, keys = max(lengths.queries), max(lengths.keys)
+    alike = min(lengths.queries) == queries > 1 and min(lengths.keys) == keys > 1 and lengths.before >= keys - 1
+    causal = lengths.after == 0 and queries == keys
+    if alike and (causal or lengths.after >= queries - 1) and len(lo) * width <= MAX_ELEMENTS:
+        block = Block(0, 0, queries, keys, causal, len(lengths.queries))
+        if insisted or _repays_planning(block):
+            return Plan([block], None)
+    return Plan([], lo) if min(queries, keys, lengths.before + lengths.after + 1) < tile_size(width) else None
 
 
 def tile_size(width: int) -> int:

@@ -10,9 +10,9 @@ from torch import Tensor
 from longctx_kernels.attention import triton
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.cudnn.blocks import block_backward, block_forward
-from longctx_kernels.attention.cudnn.plan import SHORTEST, Block, Plan, has_no_block, make_plan, tile_size
+from longctx_kernels.attention.cudnn.plan import SHORTEST, Block, Plan, make_plan, plan_from_lengths, tile_size
 from longctx_kernels.attention.merge import add_to_sum, merge_into
-from longctx_kernels.attention.spans import cache_of
+from longctx_kernels.attention.spans import HostLengths, cache_of
 from longctx_kernels.runtime import say_once
 
 _TRITON = triton.load()
@@ -73,14 +73,15 @@ def _backward(problem: Problem, plan: Plan, out: Tensor, lse: Tensor, d_out: Ten
 
 
 def _plan_of(problem: Problem) -> Plan:
-    """Return the call's plan. Making it waits for the device, so it is kept for as long as the spans live."""
+    """Return the call's plan. Reading the spans waits for the device, so their plan is kept with them."""
     tokens, keys, insisted = len(problem.q), len(problem.k), problem.backend == "cudnn"
     arguments = keys, _width(problem), insisted
     plans = cache_of(problem.lo, problem.hi)
     if arguments not in plans:
-        too_short = min(tokens, keys) < SHORTEST and not insisted
-        if too_short or ("lengths" in plans and has_no_block(plans["lengths"], _width(problem))):
+        if min(tokens, keys) < SHORTEST and not insisted:
             return Plan([], problem.lo)
+        if HostLengths in plans and (plan := plan_from_lengths(plans[HostLengths], problem.lo, *arguments[1:])):
+            return plan
         if _is_captured(problem):
             say_once("spans that are first used inside a CUDA graph run on the triton backend's kernels, not on cuDNN")
             return Plan([], problem.lo)
