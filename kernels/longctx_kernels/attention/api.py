@@ -86,7 +86,8 @@ class AttentionCall(Problem):
         keywords = options.keywords()
         keywords["scale"] = checked_scale(q, options.scale, options.softcap)
         seed = draw_seed(q.device) if options.dropout else None
-        return AttentionCall(q, k, v, spans.lo, spans.hi, seed, **keywords)
+        # All by keyword: torch 2.11 fails to trace positional arguments to a dataclass with keyword-only fields.
+        return AttentionCall(q=q, k=k, v=v, lo=spans.lo, hi=spans.hi, seed=seed, **keywords)
 
     def as_part(self, number: int) -> AttentionCall:
         """Return this call with a dropout mask of its own, as one of several that share a seed."""
