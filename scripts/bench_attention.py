@@ -48,8 +48,8 @@ WORKS = {
     "dim-256": Work([32768], ["cuDNN", DETERMINISTIC, FP8], dim=256, heads=16),
     "dim-256-on-4": Work([32768], ["cuDNN"], dim=256, heads=16, kv_heads=4),
     "dim-256-on-4-128k": Work([131072], ["cuDNN"], dim=256, heads=16, kv_heads=4),
-    "dim-512": Work([32768], [], dim=512, kv_heads=4),
-    "dim-512-128k": Work([131072], [], dim=512, kv_heads=4),
+    "dim-512": Work([32768], [TRITON], dim=512, kv_heads=4),
+    "dim-512-128k": Work([131072], [TRITON], dim=512, kv_heads=4),
     "dim-512-documents-of-1000": Work([1000] * 131 + [72], [], dim=512, kv_heads=4),
     "window": Work([131072], ["FlexAttention"], window=4096),
 }
