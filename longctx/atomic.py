@@ -58,6 +58,7 @@ def check_writable(folder: Path) -> None:
 
 
 def not_ours(path: Path) -> UserError:
+    """Return the error for a path that is in the way, and that longctx did not write."""
     return UserError(
         f"{path} is in the way: longctx did not write it, or it has been changed since, so it is never replaced, "
         "not even with --overwrite_output_dir. Move it, or choose another output_dir"
@@ -94,14 +95,14 @@ def remove(folder: Path) -> None:
     """Delete what longctx wrote in `folder`, and the folder itself unless it holds more."""
     discarded = partial(folder)
     shutil.rmtree(discarded, ignore_errors=True)
-    if _move_own_files(folder, discarded):
+    if _move_written_files(folder, discarded):
         shutil.rmtree(discarded, ignore_errors=True)
 
 
 def set_aside(folder: Path, reason: str) -> Path:
     """Move what longctx wrote in `folder` to `REASON-NAME-xxxx` beside it, and return that path."""
     aside = _unused_name(folder, reason)
-    _move_own_files(folder, aside)
+    _move_written_files(folder, aside)
     return aside
 
 
@@ -138,6 +139,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def _swap_in(new: Path, folder: Path) -> None:
+    """Put `new` at `folder`, in such a way that `recover` can undo a swap that a kill left half done."""
     if not folder.exists():
         new.rename(folder)
     elif not _exchange(new, folder):
@@ -178,14 +180,14 @@ def _restore(folder: Path) -> None:
         _old(folder).rename(partial(folder) if os.path.lexists(folder) else folder)
 
 
-def _move_own_files(folder: Path, target: Path) -> bool:
-    """Return whether there were any."""
-    if not (own := ownership.own_files(folder)):
+def _move_written_files(folder: Path, target: Path) -> bool:
+    """Move what longctx wrote in `folder` to `target`, and return whether there was any."""
+    if not (ours := ownership.written_files(folder)):
         return False
     if not ownership.foreign_paths(folder):
         folder.rename(target)
         return True
-    for name in sorted(own, key=lambda name: name in (ownership.RECORD, ownership.MANIFEST)):  # the proof goes last
+    for name in sorted(ours, key=lambda name: name in (ownership.RECORD, ownership.MANIFEST)):  # the proof goes last
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).rename(target / name)
     return True

@@ -1,6 +1,7 @@
 """A recipe: every setting of a run. This module must import quickly, so it never imports torch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -31,6 +32,7 @@ T = TypeVar("T")
 
 
 def _key(default: Any, meaning: str, **bounds: float) -> Any:
+    """Return a field with its help text, and its bounds: `least`, `most`, `above` or `below`."""
     metadata = {"help": meaning, **bounds}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata | {"default": " ".join(map(str, default))})
@@ -61,6 +63,8 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """Every key of a recipe, each of which is also a flag. Making one checks the values and how they combine."""
+
     model_name_or_path: str = _key("", "a model's or an adapter's folder, or its name on the Hugging Face Hub")
     random_init: bool = _key(False, "start from random weights; needs only the model's config.json")
     dtype: Literal["bfloat16", "float32"] | None = _key(None, "bfloat16 on a GPU and float32 on a CPU unless given")
@@ -213,7 +217,7 @@ def _check_keys(keys: Source | Recipe) -> None:
         )
 
 
-def _check_range(name: str, value: Any, bounds: Any) -> None:
+def _check_range(name: str, value: object, bounds: Mapping[str, float]) -> None:
     for item in value if isinstance(value, list) else ():
         _check_range(name, item, bounds)
     if not isinstance(value, int | float):

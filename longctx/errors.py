@@ -28,6 +28,7 @@ def as_user_error(what: str) -> Iterator[None]:
 
 
 def _is_bug(error: Exception) -> bool:
+    """Return whether longctx's own code raised this by accident."""
     if isinstance(error, UserError | OSError | UnicodeError | NotImplementedError):
         return False
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)

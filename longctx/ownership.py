@@ -1,7 +1,7 @@
 """Telling the files that longctx wrote from everybody else's. A name proves nothing, so the contents decide.
 
 A folder that longctx writes holds a record of its files' sizes and checksums. A checkpoint's manifest is such a record.
-Folders from before there were records are recognised by what their files say.
+The folders of longctx 0.1, which wrote no records, are recognised by what their files say.
 """
 
 import functools
@@ -32,7 +32,7 @@ _UNRECORDED_MODEL_FILE = (
 )
 
 
-def own_files(folder: Path) -> set[str]:
+def written_files(folder: Path) -> set[str]:
     """Return the relative paths of the files in `folder` that longctx wrote.
 
     Once somebody has changed one file of a recorded folder, all of it is theirs: they need the rest to use it.
@@ -53,10 +53,10 @@ def foreign_paths(path: Path) -> list[Path]:
     """Return what replacing the folder at `path` would destroy, and longctx did not write."""
     if not os.path.lexists(path):
         return []
-    if not (own := own_files(path)):
+    if not (ours := written_files(path)):
         return [path]
-    parents = {parent.as_posix() for name in own for parent in Path(name).parents}
-    return [path / name for name in sorted(set(_entries(path)) - own - parents) if not name.startswith(PREFIX)]
+    parents = {parent.as_posix() for name in ours for parent in Path(name).parents}
+    return [path / name for name in sorted(set(_entries(path)) - ours - parents) if not name.startswith(PREFIX)]
 
 
 def record_of(folder: Path, names: Iterable[str] | None = None) -> bytes:
@@ -70,7 +70,7 @@ def record_of(folder: Path, names: Iterable[str] | None = None) -> bytes:
     return json.dumps({"format_version": _RECORD_VERSION, "files": entries}, indent=1).encode()
 
 
-def is_own_metrics(path: Path) -> bool:
+def is_metrics_log(path: Path) -> bool:
     """Return whether every line is a step that longctx logged. A crash may have cut the last one short."""
     if not is_plain_file(path):
         return False
@@ -81,10 +81,10 @@ def is_own_metrics(path: Path) -> bool:
                 steps += 1
             elif line.endswith(b"\n") or _parse(line) or not b'{"step": '.startswith(line.rstrip(b"\0")[:9]):
                 return False
-    return steps > 0 or bool(own_recipe(path.with_name(RECIPE)))
+    return steps > 0 or bool(read_resolved_recipe(path.with_name(RECIPE)))
 
 
-def own_recipe(path: Path) -> dict[str, Any]:
+def read_resolved_recipe(path: Path) -> dict[str, Any]:
     """Return the keys of a resolved recipe, or none if the file holds anything else, such as a user's comments."""
     if not is_plain_file(path):
         return {}
@@ -135,8 +135,8 @@ def _unrecorded_files(folder: Path, present: set[str]) -> set[str]:
     if list(results)[:2] in (["format_version", "step"], ["format_version", "model"]):
         plots = {f"{name}.png" for name in ("loss_by_position", "needles") if name in results}
         return present & {"results.json", *plots}
-    recipe = own_recipe(folder.parent / RECIPE)
-    # Runs have written records for as long as their recipes have had ddp_timeout.
+    recipe = read_resolved_recipe(folder.parent / RECIPE)
+    # Only the recipes of longctx 0.1 lack ddp_timeout.
     if "ddp_timeout" in recipe or not recipe.get("save_final"):
         return set()
     if folder.name == "final" and "generation_config.json" in present:

@@ -21,6 +21,7 @@ _SOURCE_KEYS = {key.name: key for key in fields(Source)}
 
 
 def shipped_recipes() -> dict[str, Path]:
+    """Return the files of the recipes that come with longctx, by name."""
     package = Path(__file__).parent
     folder = package / "recipes"
     if not folder.is_dir():  # a checkout keeps them at its top level
@@ -29,12 +30,12 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def load_recipe(name: str | None, flags: dict[str, Any]) -> Recipe:
-    """The recipe of that file or shipped name, overridden by `flags`, whose values may still be text."""
+    """Return the recipe of that file or shipped name, overridden by `flags`, whose values may still be text."""
     settings = {}
     if name is not None:
         path = _find(name)
         settings = {"output_dir": f"runs/{path.stem}", **_read(path)}
-    return Recipe(**settings | {key: _typed(key, value) for key, value in flags.items()})
+    return Recipe(**settings | {key: _parse_key(key, value) for key, value in flags.items()})
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
@@ -47,6 +48,7 @@ def unknown_key(key: str) -> UserError:
 
 
 def describe_type(hint: Any) -> str:
+    """Return a key's type hint in words, for `--help` and for errors."""
     if typing.get_origin(hint) is Literal:
         return ", ".join(typing.get_args(hint))
     if typing.get_origin(hint) is list:
@@ -67,7 +69,10 @@ def _find(name: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Values stay text until their key's type is known: YAML alone takes 2e-5 for text, and `off` for false."""
+    """Return the keys of a recipe's file.
+
+    Values stay text until their key's type is known: YAML alone takes 2e-5 for text, and `off` for false.
+    """
     try:
         document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -85,13 +90,14 @@ def _read(path: Path) -> dict[str, Any]:
         try:
             if name in settings:
                 raise UserError(f"{name} is given twice")
-            settings[name] = _typed(name, _as_text(value))
+            settings[name] = _parse_key(name, _as_text(value))
         except UserError as error:
             raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
     return settings
 
 
-def _as_text(node: Any, depth: int = 0) -> Any:
+def _as_text(node: yaml.Node, depth: int = 0) -> Any:
+    """Return a YAML node as lists and dicts in which every value is text or None."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if depth > 2:  # the columns of a dataset in a list are the deepest; an alias could go on for ever
@@ -104,44 +110,47 @@ def _as_text(node: Any, depth: int = 0) -> Any:
     return mapping
 
 
-def _typed(name: str, value: Any) -> Any:
+def _parse_key(name: str, value: Any) -> Any:
+    """Return a value as its key's type."""
     if name not in KEYS and isinstance(value, dict):
         raise UserError(f"keys are flat, and {name} is none; `longctx train --help` lists them")
     if name not in KEYS:
         raise unknown_key(name)
     hint = KEYS[name].type
     if Source in typing.get_args(hint) and value not in (None, "null"):
-        return [_source(name, entry) for entry in value] if isinstance(value, list) else _source(name, value)
+        return (
+            [_parse_source(name, entry) for entry in value] if isinstance(value, list) else _parse_source(name, value)
+        )
     if name in _TOKEN_KEYS and value not in (None, "null"):  # a token such as [TOOL] or 1 is not to be read as YAML
         if all(isinstance(token, str) and token for token in as_list(value)):
             return value
         raise UserError(f"{name} takes a token or a list of tokens; in a recipe, put each in quotes")
-    typed = _converted(name, hint, _from_flag(name, value) if name == "columns" else value)
+    typed = _convert(name, hint, _parse_mapping(name, value) if name == "columns" else value)
     if name == "format_version" and typed > FORMAT_VERSION:
         raise UserError(f"format_version is {typed}; upgrade longctx, which reads up to {FORMAT_VERSION}")
     return typed
 
 
-def _source(name: str, entry: Any) -> str | Source:
-    entry = _from_flag(name, entry)
+def _parse_source(name: str, entry: Any) -> str | Source:
+    entry = _parse_mapping(name, entry)
     if not isinstance(entry, dict):
-        return _converted(name, str, entry)
+        return _convert(name, str, entry)
     if unknown := [key for key in entry if key not in _SOURCE_KEYS]:
         raise UserError(f"{name} has no key {unknown[0]!r}; it takes {', '.join(_SOURCE_KEYS)}")
-    return Source(**{key: _converted(f"{name}'s {key}", _SOURCE_KEYS[key].type, v) for key, v in entry.items()})
+    return Source(**{key: _convert(f"{name}'s {key}", _SOURCE_KEYS[key].type, v) for key, v in entry.items()})
 
 
-def _from_flag(name: str, value: Any) -> Any:
-    """On the command line a mapping is one argument, written as in YAML."""
+def _parse_mapping(name: str, value: Any) -> Any:
+    """Return the mapping that a flag writes as in YAML, or else the value unchanged."""
     if not isinstance(value, str) or not value.startswith("{") or Path(value[:200]).exists():
         return value
     try:
-        return _as_text(yaml.compose(value, yaml.SafeLoader))
+        return _as_text(typing.cast(yaml.Node, yaml.compose(value, yaml.SafeLoader)))  # None only for empty text
     except (yaml.YAMLError, RecursionError):
         raise UserError(f"{name}: {value[:200]!r} is not a mapping such as '{{name: value, name: value}}'") from None
 
 
-def _converted(name: str, hint: Any, value: Any) -> Any:
+def _convert(name: str, hint: Any, value: Any) -> Any:
     kinds = {typing.get_origin(kind) or kind for kind in (hint, *typing.get_args(hint))}
     if list in kinds and str not in kinds and isinstance(value, str) and value != "null" and value[:1] != "[":
         value = value.replace(",", " ").split()  # one item needs no brackets

@@ -76,7 +76,7 @@ def ring_rank(tokens: int, rounds: int) -> dict[str, float]:
     def attend(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return sequence.attend((q, k, v), spans, Options(backend=backend))
 
-    with mock.patch.object(ring, "PassOn", NoTransfer):
+    with mock.patch.object(ring, "RingTransfer", NoTransfer):
         return medians({name: partial(attend, name) for name in BACKENDS}, random_inputs(tokens // 8), rounds)
 
 

@@ -53,7 +53,7 @@ def late_transfer(
     time.sleep(0.002)
     with torch.cuda.stream(side_stream):
         transfer_start.record()
-        ring.PassOn(hop, group, tag=0).wait()
+        ring.RingTransfer(hop, group, tag=0).wait()
         transfer_end.record()
     torch.cuda.synchronize()
     return work_start.elapsed_time(work_end), transfer_start.elapsed_time(transfer_end)
@@ -153,7 +153,7 @@ def main() -> None:
     for setting in ("no margin", "no priority", "no limit on blocks", "clusters", "none"):
         measure_overlap(setting, args.rounds)
     dist.destroy_process_group()
-    with mock.patch.object(ring, "PassOn", NoTransfer):
+    with mock.patch.object(ring, "RingTransfer", NoTransfer):
         measure("one document", [2**17], 8, list(range(8)), args.rounds, nccl_rate)
         measure("long mix", LONG_MIX, 8, list(range(8)), args.rounds, nccl_rate)
         measure("one document", [2**20], 64, [0, 31, 63], args.rounds, nccl_rate)

@@ -1,1 +1,4 @@
-"""The verbs of the command line. They alone own the process: launching, signals, environment and exit status."""
+"""The verbs of the command line: one file each, whose `run` returns the exit status.
+
+They alone own the process: launching, signal handlers, the environment and exiting.
+"""

@@ -1,121 +1,16 @@
-"""`longctx check`: one step of a recipe's own set-up on a shrunken model, against the stock model in one process."""
+"""`longctx check`: show that a recipe's set-up gives the gradient of one process."""
 
-import dataclasses
-import json
-import tempfile
-from pathlib import Path
-from typing import Any
-
-import torch
-from safetensors.torch import save_model
-from torch import Tensor
-from transformers import set_seed
-
-from longctx.config import Recipe, Source
-from longctx.data.corpus import Corpus
-from longctx.data.documents import Encoder
-from longctx.data.mix import Mix
-from longctx.data.sources import Files
-from longctx.data.steps import Steps
-from longctx.errors import UserError
-from longctx.memory.layer_plan import LayerPlan
-from longctx.models.building import build_model
-from longctx.models.loading import attention_backends, dry_run
-from longctx.models.lora import make_trainable
-from longctx.models.repository import GENERATION_CONFIG, Repository
-from longctx.models.shrink import shrink_config
-from longctx.models.spec import ModelSpec, describe_model
-from longctx.training.engines import Engine, engine_class
-from longctx.training.plan.fit import plan_overrides
-from longctx.training.runtime.distributed import World
-from longctx.training.runtime.settings import resolved
-
-LIMITS = {"float32": (1e-5, 1e-4), "bfloat16": (5e-3, 5e-2)}  # relative, of the loss and of the gradient
-ROW = 1024
-# One step of SGD shows the gradient on every engine. A large one keeps it clear of the weights' own rounding.
-LEARNING_RATE = 1024.0
+from longctx.commands.invocation import Invocation
+from longctx.commands.launch import RankHooks, run_on_ranks
+from longctx.config import Recipe
 
 
-def check(recipe: Recipe) -> None:
-    recipe, spec = describe_model(resolved(recipe))
-    wanted = plan_overrides(recipe, dry_run(recipe, spec))
-    with World(recipe, spec.config) as world, tempfile.TemporaryDirectory() as folder:
-        if recipe.fp8_attention or recipe.fp8_linear or recipe.load_in_4bit:
-            world.accelerator.print("FP8 and 4 bits are off for this check, since their rounding would hide a fault.")
-        spec = ModelSpec(shrink_config(spec.config), Repository(folder), lora=spec.lora)
-        config, vocab = spec.config, spec.vocab_size
-        set_seed(recipe.seed)  # every rank writes the same model and rows for itself
-        stock = build_model(recipe, config)
-        Path(folder, GENERATION_CONFIG).write_text("{}")
-        # Not save_pretrained, which writes on rank 0 alone.
-        save_model(stock, f"{folder}/model.safetensors", {"format": "pt"})
-        recipe = dataclasses.replace(
-            recipe, model_name_or_path=folder, random_init=False, max_length=min(recipe.max_length, ROW), max_steps=1,
-            optim="sgd", weight_decay=0.0, max_grad_norm=0.0, lora_dropout=0.0, fp8_attention=False, fp8_linear=False,
-            load_in_4bit=False,
-        )  # fmt: skip
-        rows = recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * world.parallel.data_size
-        documents = _random_documents(rows, recipe.max_length, vocab)
-        file = Path(folder, "rows.jsonl")
-        file.write_text("".join(json.dumps({"input_ids": document.tolist()}) + "\n" for document in documents))
-        encoder = Encoder(None, vocab, recipe.max_length, "error")
-        mix = Mix([Corpus(Files(Source(path="random documents"), [file]), encoder, cache_dir=folder)], recipe)
-        (step,) = Steps(mix, recipe, world.parallel.data_rank, world.parallel.data_size)
-
-        plan = LayerPlan(bool(wanted.kept), 0, bool(wanted.recomputed), wanted.mlp_tiles or 1)
-        engine = engine_class(recipe)(recipe, spec, world, plan)
-        before = _weights(engine)
-        loss = engine.take(step, LEARNING_RATE)["loss"]
-        after = _weights(engine)
-        if world.is_main:
-            gradients = {name: (before[name] - after[name]) / LEARNING_RATE for name in before}
-            stock = type(stock).from_pretrained(
-                folder, config=stock.config, dtype=torch.float32, attn_implementation="eager"
-            )
-            stock = make_trainable(stock, recipe, spec).eval()
-            stock.load_state_dict(before, strict=False)
-            used = [torch.tensor(mix[document].input_ids).long() for document in step.documents.tolist()]
-            _report(recipe, config, world, (loss, gradients), _each_alone(stock, used))
-        world.wait()
+def run(invocation: Invocation) -> int:
+    return run_on_ranks(invocation, _check)
 
 
-def _random_documents(rows: int, length: int, vocab: int) -> list[Tensor]:
-    """Return documents of very different lengths, enough to fill a step."""
-    lengths = [max(int(length * share), 2) for _ in range(rows) for share in (0.62, 0.27, 0.08, 0.01)]
-    return [torch.randint(vocab, (count,)) for count in lengths]
+def _check(recipe: Recipe) -> int:
+    from longctx.training.check import check_gradient
 
-
-def _weights(engine: Engine) -> dict[str, Tensor]:
-    return {name: weight.float() for name, weight in engine.trained_weights()}
-
-
-def _each_alone(model: Any, documents: list[Tensor]) -> tuple[float, dict[str, Tensor]]:
-    targets, total = sum(len(document) - 1 for document in documents), 0.0
-    for document in sorted(documents, key=len):  # dynamic RoPE remembers the longest input so far
-        logits = model(input_ids=document[None]).logits[0, :-1]
-        loss = torch.nn.functional.cross_entropy(logits, document[1:], reduction="sum") / targets
-        loss.backward()
-        total += loss.item()
-    return total, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
-def _report(
-    recipe: Recipe,
-    config: Any,
-    world: World,
-    got: tuple[float, dict[str, Tensor]],
-    want: tuple[float, dict[str, Tensor]],
-) -> None:
-    norm = torch.nn.utils.get_total_norm
-    gradient_error = norm([got[1][name] - exact for name, exact in want[1].items()]) / norm(list(want[1].values()))
-    errors = abs(got[0] - want[0]) / want[0], gradient_error.item()
-    limits = LIMITS[str(recipe.dtype)]
-    print(
-        f"engine {recipe.engine}, {recipe.dtype}, attention backend {' and '.join(attention_backends(recipe, config))}"
-    )
-    print(world.parallel)
-    print(f"loss {got[0]:.6f} against {want[0]:.6f}: relative difference {errors[0]:.1e}, at most {limits[0]:.0e}")
-    print(f"gradient: relative difference {errors[1]:.1e}, at most {limits[1]:.0e}")
-    if not all(error <= limit for error, limit in zip(errors, limits, strict=True)):
-        raise UserError("the check failed: this set-up does not give the gradient of one process")
-    print("The check passed.")
+    check_gradient(recipe, RankHooks())
+    return 0

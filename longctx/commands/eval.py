@@ -1,118 +1,18 @@
-"""`longctx eval`: a recipe's evaluations of a model, a checkpoint or an adapter, without an optimizer."""
+"""`longctx eval`: run a recipe's evaluations on a model, a checkpoint or an adapter."""
 
-import contextlib
-import dataclasses
 import functools
-from collections.abc import Container, Mapping
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-from torch import Tensor
-
-from longctx import atomic
+from longctx.commands.invocation import Invocation
+from longctx.commands.launch import RankHooks, run_on_ranks
 from longctx.config import Recipe
-from longctx.data import report
-from longctx.data.sources import find_sources
-from longctx.errors import UserError
-from longctx.eval.generation import greedy
-from longctx.eval.suite import Suite, headline, write_results
-from longctx.models.export.exporter import FINAL, Exporter
-from longctx.models.loading import dry_run
-from longctx.models.repository import is_checkpoint
-from longctx.models.rope import describe_rope
-from longctx.models.spec import ModelSpec, describe_model
-from longctx.models.tokenizer import load_tokenizer
-from longctx.models.vocabulary import Vocabulary, adapter_weights, choose_vocabulary, vocabulary_size, with_vocabulary
-from longctx.training.checkpoint.saved_model import open_checkpoint
-from longctx.training.engines import Ddp, Fsdp
-from longctx.training.inputs import load_encoder
-from longctx.training.run_folder import UNFINISHED, own_checkpoints, writable_output_dir
-from longctx.training.runtime.distributed import World
-from longctx.training.runtime.settings import resolved
 
 
-def evaluate(recipe: Recipe, flags: Container[str]) -> None:
-    """`flags` are the keys that the command line gave, which count over what the run was trained with."""
-    recipe = _without(resolved(recipe), "lora_", "load_in_4bit")
-    folder = writable_output_dir(recipe)
-    with contextlib.ExitStack() as stack:
-        recipe, spec, label, name = _choose_model(recipe, flags, folder, stack)
-        held_out = find_sources(recipe, "eval_dataset") if recipe.eval_dataset else []
-        dry_run(recipe, spec)
-        with World(recipe, spec.config) as world:
-            if world.is_main:
-                atomic.check_replaceable(folder / "eval" / name)
-            encoder = load_encoder(recipe, spec)
-            suite = Suite(recipe, held_out, encoder)
-            lines = [f"Evaluating {label}", describe_rope(spec.config.get_text_config())]
-            lines.append(report.summary(suite.mix, recipe.max_length) if suite.mix else None)
-            world.accelerator.print(*filter(None, lines), sep="\n")
-            spec = with_vocabulary(recipe, spec, Vocabulary(vocabulary_size(recipe, spec, encoder.tokenizer)))
-            engine = (Fsdp if recipe.engine in ("fsdp", "zero3") else Ddp)(recipe, spec, world, trains=False)
-            whole = isinstance(engine, Ddp) and recipe.sequence_parallel_size == 1
-            results = suite.run(engine, functools.partial(greedy, engine.model) if whole else None)
-            if world.is_main:
-                rope = getattr(spec.config.get_text_config(), "rope_parameters", None)
-                about = {"model": label, "max_length": recipe.max_length, "rope_parameters": rope}
-                write_results(about | results, folder / "eval" / name)
-                print(*(f"{metric} {value:.4f}" for metric, value in headline(results).items()), sep="\n")
-                print(f"The results and plots are in {folder / 'eval' / name}")
-            world.wait()
+def run(invocation: Invocation) -> int:
+    return run_on_ranks(invocation, functools.partial(_evaluate, flagged_keys=invocation.flagged_keys))
 
 
-def _choose_model(
-    recipe: Recipe, flags: Container[str], folder: Path, stack: contextlib.ExitStack
-) -> tuple[Recipe, ModelSpec, str, str]:
-    """Return the recipe and the model to evaluate, what to call that model, and its folder's name under `eval/`."""
-    label, named = recipe.model_name_or_path, "model_name_or_path" in flags
-    as_trained = _without(recipe, "random_init", *(key for key in _keys("rope_", "chat_template") if key not in flags))
-    if checkpoint := _named_checkpoint(recipe, flags, folder):
-        base = label if named and label != str(recipe.resume_from_checkpoint) and not is_checkpoint(label) else None
-        exporter, trained = stack.enter_context(open_checkpoint(checkpoint, base, recipe.trust_remote_code))
-        return *_as_exported(as_trained, exporter, trained, stack), str(checkpoint), checkpoint.resolve().name
-    if not named and (folder / UNFINISHED).exists():
-        raise UserError(
-            f"the run in {folder} is unfinished; finish it, evaluate its newest checkpoint with "
-            "--resume_from_checkpoint true, or name a model with --model_name_or_path"
-        )
-    if not named and (folder / FINAL).is_dir():
-        final = dataclasses.replace(as_trained, model_name_or_path=str(folder / FINAL))
-        return *describe_model(final, may_exceed=True), final.model_name_or_path, FINAL
-    with_adapter, spec = describe_model(recipe, may_exceed=True)
-    if spec.adapter is None:
-        return recipe, spec, label, "base"
-    tokenizer, no_data = load_tokenizer(with_adapter, spec), np.empty(0, int)
-    spec = with_vocabulary(with_adapter, spec, choose_vocabulary(with_adapter, spec, tokenizer, no_data, no_data))
-    exporter = Exporter.prepare(with_adapter, spec, tokenizer, [], {})
-    return *_as_exported(_without(recipe, "rope_"), exporter, adapter_weights(with_adapter, spec), stack), label, "base"
+def _evaluate(recipe: Recipe, flagged_keys: frozenset[str]) -> int:
+    from longctx.training.evaluation import evaluate
 
-
-def _named_checkpoint(recipe: Recipe, flags: Container[str], folder: Path) -> Path | None:
-    """Return the checkpoint that a flag names. In a recipe's file, that key only says where its training began."""
-    choice = recipe.resume_from_checkpoint if "resume_from_checkpoint" in flags else None
-    if choice is True:
-        if not (checkpoints := own_checkpoints(folder)):
-            raise UserError(f"resume_from_checkpoint is true, but {folder} has no checkpoint to evaluate")
-        return checkpoints[max(checkpoints)]
-    path = choice or (is_checkpoint(recipe.model_name_or_path) and recipe.model_name_or_path)
-    return Path(path).expanduser() if path else None
-
-
-def _as_exported(
-    recipe: Recipe, exporter: Exporter, trained: Mapping[str, Tensor], stack: contextlib.ExitStack
-) -> tuple[Recipe, ModelSpec]:
-    """Return the model that `exporter` would write to `final/`, without writing its weights."""
-    files = stack.enter_context(exporter.unpacked())
-    recipe, spec = describe_model(dataclasses.replace(recipe, model_name_or_path=str(files / FINAL)), may_exceed=True)
-    return recipe, dataclasses.replace(spec, weights=exporter.weights(trained))
-
-
-def _keys(*prefixes: str) -> list[str]:
-    return [key.name for key in dataclasses.fields(Recipe) if key.name.startswith(prefixes)]
-
-
-def _without(recipe: Recipe, *prefixes: str) -> Recipe:
-    """Return the recipe with the keys that start so back at their defaults."""
-    defaults: dict[str, Any] = {key.name: key.default for key in dataclasses.fields(recipe)}
-    return dataclasses.replace(recipe, **{name: defaults[name] for name in _keys(*prefixes)})
+    evaluate(recipe, flagged_keys, RankHooks())
+    return 0

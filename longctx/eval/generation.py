@@ -1,13 +1,11 @@
 """Plain greedy decoding."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 
-def greedy(model: Any, prompt: Tensor, count: int) -> Tensor | None:
+def greedy(model: PreTrainedModel, prompt: Tensor, count: int) -> Tensor | None:
     """Return exactly `count` further tokens, or None if memory runs out. The model's penalties and stops are off."""
     settings, training, ids = model.generation_config, model.training, prompt[None].to(model.device)
     model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False, use_cache=True)

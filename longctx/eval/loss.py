@@ -15,10 +15,11 @@ _BINS = 32
 
 
 def held_out_loss(scorer: Scorer, mix: Mix, recipe: Recipe) -> dict[str, Any]:
+    """Return the mean loss over one pass through `mix`, and over each range of positions, as JSON."""
     once = dataclasses.replace(recipe, max_steps=None, num_train_epochs=1, streaming=False)
     width = math.ceil(mix.lengths.max() / _BINS)
     sums, total = torch.zeros(2, _BINS, dtype=torch.float64), 0.0
-    for step in Steps(mix, once, *scorer.data_place):
+    for step in Steps(mix, once, scorer.data_rank, scorer.data_size):
         scores = scorer.score(step)
         total += scores.loss * step.targets
         losses = scores.losses.cpu().double()
@@ -29,7 +30,7 @@ def held_out_loss(scorer: Scorer, mix: Mix, recipe: Recipe) -> dict[str, Any]:
         "target_tokens": targets,
         "loss_by_position": [
             {"start": number * width, "end": (number + 1) * width, "target_tokens": int(count), "loss": loss / count}
-            for number, (loss, count) in enumerate(scorer.total(sums).T.tolist())
+            for number, (loss, count) in enumerate(scorer.all_reduce(sums).T.tolist())
             if count
         ],
     }

@@ -17,7 +17,7 @@ from longctx.data.documents import Document
 from longctx.data.steps import FILLER, Step, micro_batch
 from longctx.data.tokenising import Passage, Tokeniser
 from longctx.errors import UserError
-from longctx.eval.scorer import Scorer, Writer
+from longctx.eval.scorer import Generate, Scorer
 from longctx_kernels.layers.cross_entropy import IGNORE
 from longctx_kernels.runtime import say_once
 
@@ -36,6 +36,8 @@ class Cell(NamedTuple):
 
 
 class Needles:
+    """The needle texts of a recipe: `needle_samples` for each cell of a grid of lengths, depths and keys."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe) -> None:
         self._decode = tokenizer.decode
         self._tokeniser, self._seed, self._samples = Tokeniser(tokenizer), recipe.seed, recipe.needle_samples
@@ -49,10 +51,11 @@ class Needles:
             else:
                 say_once("needle retrieval leaves out the lengths that are too short for its needles")
 
-    def accuracies(self, scorer: Scorer, writer: Writer | None = None) -> list[dict[str, Any]]:
+    def accuracies(self, scorer: Scorer, generate: Generate | None = None) -> list[dict[str, Any]]:
+        """Return each cell with the share of its needles that the model found, as JSON."""
         samples = list(itertools.product(self.cells, range(self._samples)))
-        answers = None if writer is None else self._answers(samples, scorer, writer)
-        found = self._scored(samples, scorer) if answers is None else (answers[:, 0] == answers[:, 1]).all(1)
+        answers = None if generate is None else self._generate_answers(samples, scorer, generate)
+        found = self._score_answers(samples, scorer) if answers is None else (answers[:, 0] == answers[:, 1]).all(1)
         accuracies = found.view(-1, self._samples).double().mean(1).tolist()
         cells: list[dict[str, Any]] = [
             cell._asdict() | {"samples": self._samples, "accuracy": accuracy}
@@ -63,35 +66,41 @@ class Needles:
             cells[number // self._samples].setdefault("answers", []).append({"expected": expected, "written": written})
         return cells
 
-    def _answers(self, samples: list[tuple[Cell, int]], scorer: Scorer, writer: Writer) -> torch.Tensor | None:
-        """[samples, 2, tokens]: what was expected and what was written, plus one and padded with zeros."""
-        group, groups = scorer.data_place
+    def _generate_answers(
+        self, samples: list[tuple[Cell, int]], scorer: Scorer, generate: Generate
+    ) -> torch.Tensor | None:
+        """Return the expected and the generated tokens as [samples, 2, tokens], or None if a KV cache does not fit.
+
+        Each ID is raised by one, so that zero can pad them and the ranks' results can be summed.
+        """
+        group, groups = scorer.data_rank, scorer.data_size
         answers, fits = torch.zeros(len(samples), 2, _LONGEST_ANSWER, dtype=torch.int64), True
         for first in range(0, len(samples), groups):
             if (number := first + group) < len(samples):
                 document = self.document(*samples[number])
                 prompt, expected = torch.tensor(document.input_ids).long().tensor_split([-document.targets])
-                if fits := (written := writer(prompt, len(expected))) is not None:
+                if fits := (written := generate(prompt, len(expected))) is not None:
                     answers[number, :, : len(expected)] = torch.stack([expected, cast(torch.Tensor, written)]) + 1
-            if scorer.total(torch.tensor(int(not fits))):
+            if scorer.all_reduce(torch.tensor(int(not fits))):
                 say_once("a KV cache does not fit, so needles are scored without generating; the accuracy is the same")
                 return None
-        return scorer.total(answers)
+        return scorer.all_reduce(answers)
 
-    def _scored(self, samples: list[tuple[Cell, int]], scorer: Scorer) -> torch.Tensor:
-        group, groups = scorer.data_place
+    def _score_answers(self, samples: list[tuple[Cell, int]], scorer: Scorer) -> torch.Tensor:
+        """Return for each sample whether every token of its answer was the model's first choice."""
+        group, groups = scorer.data_rank, scorer.data_size
         misses = torch.zeros(len(samples), dtype=torch.int64)
         for first in range(0, len(samples), groups):
             documents = [self.document(*sample) for sample in samples[first : first + groups]]
-            own = documents[group : group + 1]
+            local = documents[group : group + 1]
             lengths = np.array([len(document.input_ids) for document in documents])
             targets = sum(document.targets for document in documents)
-            step = Step(0, [micro_batch(own or [FILLER], packing=True)], lengths[:0], lengths, targets, 0)
-            misses[first + group : first + group + len(own)] = int(scorer.score(step).missed.sum())
-        return scorer.total(misses) == 0
+            step = Step(0, [micro_batch(local or [FILLER], packing=True)], lengths[:0], lengths, targets, 0)
+            misses[first + group : first + group + len(local)] = int(scorer.score(step).missed.sum())
+        return scorer.all_reduce(misses) == 0
 
     def document(self, cell: Cell, sample: int) -> Document:
-        """Exactly `cell.length` tokens, of which the answer's are the targets."""
+        """Return a text of exactly `cell.length` tokens, of which the answer's are the targets."""
         rng = np.random.default_rng([self._seed, cell.length, round(cell.depth * 1000), cell.keys, sample])
         names = rng.choice(_NAMES, cell.keys, replace=False)
         numbers = 10**6 + rng.choice(9 * 10**6, cell.keys, replace=False)
@@ -116,5 +125,6 @@ class Needles:
         return self._tokeniser.plain([" ".join(" ".join(topics.values()).split())])[0]
 
     def _least_length(self, keys: int) -> int:
+        """Return the tokens that so many needles and the question can take."""
         facts = self._tokeniser.plain([f"{_QUESTION.format(name)} 9876543.\n" for name in _NAMES])
         return (keys + 1) * (max(map(len, facts)) + 7)  # another number may take a token for each digit

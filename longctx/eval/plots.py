@@ -1,4 +1,4 @@
-"""Pictures of an evaluation's results."""
+"""Plots of an evaluation's results."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 
 def plot_loss_by_position(curves: dict[str, list[dict[str, Any]]], path: Path) -> None:
+    """Save a plot with one labelled curve for each `loss_by_position`."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for label, bins in curves.items():
@@ -20,6 +21,7 @@ def plot_loss_by_position(curves: dict[str, list[dict[str, Any]]], path: Path) -
 
 
 def plot_needles(cells: list[dict[str, Any]], path: Path) -> None:
+    """Save a heat map of accuracy by length and depth, for each number of keys."""
     counts, depths = (sorted({cell[name] for cell in cells}) for name in ("keys", "depth"))
     figure = Figure(figsize=(1 + 4 * len(counts), 4), layout="constrained")
     panels = figure.subplots(1, len(counts), squeeze=False)[0]

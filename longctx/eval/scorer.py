@@ -7,8 +7,8 @@ from torch import Tensor
 
 from longctx.data.steps import Step
 
-# The greedy continuation of a prompt by so many tokens, or None if its KV cache does not fit.
-Writer = Callable[[Tensor, int], Tensor | None]
+# Returns the greedy continuation of a prompt by a number of tokens, or None if its KV cache does not fit.
+Generate = Callable[[Tensor, int], Tensor | None]
 
 
 class Scores(NamedTuple):
@@ -16,15 +16,17 @@ class Scores(NamedTuple):
     # The rest has one entry for each of this rank's targets.
     positions: Tensor  # in the target's document
     losses: Tensor
-    missed: Tensor
+    missed: Tensor  # whether the model's first choice was another token
 
 
 class Scorer(Protocol):
-    @property
-    def data_place(self) -> tuple[int, int]:
-        """This rank's data-parallel group, and how many there are."""
+    """A model that may be spread over several ranks. All of them call each method."""
 
-    def score(self, step: Step) -> Scores: ...
+    data_rank: int  # this rank's data-parallel group
+    data_size: int  # how many of those there are
 
-    def total(self, tensor: Tensor) -> Tensor:
-        """The sum over all ranks."""
+    def score(self, step: Step) -> Scores:
+        """Run the step's forward passes, without dropout."""
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Return the sum over all ranks."""

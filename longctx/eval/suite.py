@@ -12,12 +12,14 @@ from longctx.data.sources import Files, Hub
 from longctx.errors import UserError
 from longctx.eval.loss import held_out_loss
 from longctx.eval.needles import Needles
-from longctx.eval.scorer import Scorer, Writer
+from longctx.eval.scorer import Generate, Scorer
 
 FORMAT_VERSION = 1
 
 
-class Suite:
+class EvalSuite:
+    """A recipe's evaluations, with their data. Making it reads that data, and refuses tasks that cannot run."""
+
     def __init__(self, recipe: Recipe, held_out: list[Files | Hub], encoder: Encoder) -> None:
         self._recipe = recipe
         tokenizer = encoder.tokenizer
@@ -31,13 +33,14 @@ class Suite:
             raise UserError("eval_dataset is not set; give it in the recipe or as --eval_dataset")
         self.mix = Mix.read(held_out, encoder, recipe) if "loss" in tasks else None
 
-    def run(self, scorer: Scorer, writer: Writer | None = None) -> dict[str, Any]:
-        """All ranks must call it."""
+    def run(self, scorer: Scorer, generate: Generate | None = None) -> dict[str, Any]:
+        """Return the results as JSON. All ranks call it. Without `generate`, needles are scored by forward passes."""
         results = {} if self.mix is None else held_out_loss(scorer, self.mix, self._recipe)
-        return results | ({"needles": self._needles.accuracies(scorer, writer)} if self._needles else {})
+        return results | ({"needles": self._needles.accuracies(scorer, generate)} if self._needles else {})
 
 
-def headline(results: dict[str, Any]) -> dict[str, float]:
+def summary_metrics(results: dict[str, Any]) -> dict[str, float]:
+    """Return the one figure of each evaluation that goes into a step's metrics."""
     metrics = {"eval_loss": results["loss"]} if "loss" in results else {}
     if cells := results.get("needles"):
         metrics["needle_accuracy"] = sum(cell["accuracy"] for cell in cells) / len(cells)
@@ -45,6 +48,7 @@ def headline(results: dict[str, Any]) -> dict[str, float]:
 
 
 def write_results(results: dict[str, Any], folder: Path) -> None:
+    """Write results.json and its plots, in place of any earlier ones in `folder`."""
     from longctx.eval import plots  # matplotlib is slow to import
 
     with atomic.replacing(folder) as partial:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import datetime
 import math
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
+from longctx._compat.distributed import get_timeout
 from longctx.parallel.overlap import transfer_options
 
 
@@ -21,7 +21,10 @@ class Group(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Neighbouring ranks form a Ulysses group, so that its all-to-all stays within a node."""
+    """This rank's groups. The ranks of `sequence` share a sequence, and form a grid of `ring` by `ulysses`.
+
+    Neighbouring ranks form a Ulysses group, so that its all-to-all stays within a node.
+    """
 
     data: Group
     sequence: Group
@@ -37,9 +40,9 @@ class Groups(NamedTuple):
         rings = [range(start + u, start + size, ulysses) for start in starts for u in range(ulysses)]
         return Groups(
             data=Group(rank // size, world // size),
-            sequence=_own_group(rank, [range(start, start + size) for start in starts]),
-            ring=_own_group(rank, rings, overlaps=True),
-            ulysses=_own_group(rank, [range(start, start + ulysses) for start in range(0, world, ulysses)]),
+            sequence=_create_groups(rank, [range(start, start + size) for start in starts]),
+            ring=_create_groups(rank, rings, overlaps=True),
+            ulysses=_create_groups(rank, [range(start, start + ulysses) for start in range(0, world, ulysses)]),
         )
 
 
@@ -60,19 +63,12 @@ def ulysses_size(size: int, world: int, kv_heads: int, ring_size: int | None) ->
     return size // ring_size
 
 
-def _own_group(rank: int, partition: list[range], *, overlaps: bool = False) -> Group:
+def _create_groups(rank: int, partition: list[range], *, overlaps: bool = False) -> Group:
     """Create a group for each range, and return this rank's. One that `overlaps` sends while attention computes."""
     members = next(members for members in partition if rank in members)
     if len(members) == 1:
         return Group(0, 1)
-    timeout = _default_timeout()
+    timeout = get_timeout()  # a new group would not inherit the default group's
     options = transfer_options(timeout) if overlaps else None
     handle, _ = dist.new_subgroups_by_enumeration([list(members) for members in partition], timeout, pg_options=options)
     return Group(members.index(rank), len(members), handle)
-
-
-def _default_timeout() -> datetime.timedelta | None:
-    """Return the time-out that `init_process_group` was given, which a new group would not inherit."""
-    world: Any = dist.group.WORLD
-    options = getattr(world._get_backend(world._device_types[0]), "options", None)
-    return getattr(options, "_timeout", None)

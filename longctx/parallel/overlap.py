@@ -10,11 +10,13 @@ import datetime
 
 import torch.distributed as dist
 
+from longctx._compat.distributed import set_options_timeout
+
 TRANSFER_SMS = 8  # NCCL uses no more multiprocessors than this, and the persistent kernels leave as many free
 
 
 def transfer_options(timeout: datetime.timedelta | None = None) -> dist.ProcessGroupNCCL.Options | None:
-    """Return the `pg_options` for a ring's process group that has this time-out, or None if NCCL is not in use."""
+    """Return the `pg_options` for a ring's process group that has this timeout, or None if NCCL is not in use."""
     if "nccl" not in dist.get_backend_config():
         return None
     # The priority gets NCCL the next multiprocessors that a kernel with more blocks waiting sets free.
@@ -22,5 +24,5 @@ def transfer_options(timeout: datetime.timedelta | None = None) -> dist.ProcessG
     options.config.max_ctas = TRANSFER_SMS  # a transfer that starts early holds its blocks until its peer is ready
     options.config.cga_cluster_size = 1  # a cluster of blocks needs its free multiprocessors side by side
     if timeout is not None:
-        options._timeout = timeout  # PyTorch warns if this differs from the group's
+        set_options_timeout(options, timeout)
     return options

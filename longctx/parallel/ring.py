@@ -19,17 +19,17 @@ from longctx_kernels.attention.parts import BackwardParts, ForwardParts, add_to_
 
 
 class RingCall(NamedTuple):
-    """Attention around a ring, which runs and replays as an AttentionCall does. `own` has this rank's tensors."""
+    """Attention around a ring, which runs and replays as an AttentionCall does. `local` has this rank's tensors."""
 
-    own: AttentionCall
+    local: AttentionCall
     spans: list[Spans | None]  # against each rank's keys
     ring: Group
 
     def run(self) -> tuple[Tensor, Tensor]:
-        return _RingAttention.apply(self, None, self.own.q, self.own.k, self.own.v)
+        return _RingAttention.apply(self, None, self.local.q, self.local.k, self.local.v)
 
     def replay(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        return _RingAttention.apply(self, (out, lse), self.own.q, self.own.k, self.own.v)
+        return _RingAttention.apply(self, (out, lse), self.local.q, self.local.k, self.local.v)
 
     def steps(self, caller_sends: bool = False) -> Iterator[AttentionCall | None]:
         """Yield the call against each rank's keys, this rank's first, or None where it would see no key.
@@ -37,22 +37,22 @@ class RingCall(NamedTuple):
         The next keys arrive while the caller works, so a call leaves room for a transfer. The last one does so only if
         the caller has transfers of its own.
         """
-        dims = self.own.k.shape[2], self.own.v.shape[2]
-        visiting = torch.cat([self.own.k, self.own.v], 2)
+        dims = self.local.k.shape[2], self.local.v.shape[2]
+        visiting = torch.cat([self.local.k, self.local.v], 2)
         for step in range(self.ring.size):
-            transfer = PassOn(visiting, self.ring, tag=0) if step + 1 < self.ring.size else None
+            transfer = RingTransfer(visiting, self.ring, tag=0) if step + 1 < self.ring.size else None
             spans = self.spans[(self.ring.rank - step) % self.ring.size]
             k, v = visiting.split(dims, 2)
             if spans is None:
                 yield None
             else:
                 margin = TRANSFER_SMS if transfer is not None or caller_sends else 0
-                yield replace(self.own, k=k, v=v, lo=spans.lo, hi=spans.hi, sm_margin=margin).as_part(step)
+                yield replace(self.local, k=k, v=v, lo=spans.lo, hi=spans.hi, sm_margin=margin).as_part(step)
             if transfer is not None:
                 visiting = transfer.wait()
 
 
-class PassOn:
+class RingTransfer:
     """A transfer under way: a tensor goes to the next rank, and one like it arrives from the rank before."""
 
     def __init__(self, tensor: Tensor, ring: Group, tag: int) -> None:
@@ -69,23 +69,26 @@ class PassOn:
         )
 
     def wait(self) -> Tensor:
+        """Return the tensor that arrives, once both transfers are done."""
         for request in self._requests:
             request.wait()
         return self._received.to(self._device)
 
 
 class _RingAttention(torch.autograd.Function):
+    """Attention over all the ring's keys. Given the `saved` (out, lse) of an earlier forward, it only replays."""
+
     @staticmethod
-    def forward(ctx: Any, call: RingCall, known: tuple[Tensor, Tensor] | None, *qkv: Tensor) -> tuple[Tensor, Tensor]:
-        if known is None:
-            parts = ForwardParts(call.own.q, call.own.v.shape[2])
+    def forward(ctx: Any, call: RingCall, saved: tuple[Tensor, Tensor] | None, *qkv: Tensor) -> tuple[Tensor, Tensor]:
+        if saved is None:
+            parts = ForwardParts(call.local.q, call.local.v.shape[2])
             for step in filter(None, call.steps()):
                 parts.add(step)
-            known = parts.result()
-        out, lse = (result.detach() for result in known)
+            saved = parts.result()
+        out, lse = (result.detach() for result in saved)
         # Tensors go through save_for_backward alone, so that checkpointing can drop them.
         ctx.save_for_backward(*qkv, out, lse)
-        ctx.mask, ctx.options = call.own.tensors()[len(qkv) :], call.own.keywords()
+        ctx.mask, ctx.options = call.local.tensors()[len(qkv) :], call.local.keywords()
         ctx.spans, ctx.ring = call.spans, call.ring
         ctx.set_materialize_grads(False)
         return out, lse
@@ -95,9 +98,9 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         call = RingCall(AttentionCall(q, k, v, *ctx.mask, **ctx.options), ctx.spans, ctx.ring)
-        parts = BackwardParts(call.own, out, lse, d_out, d_lse)
+        parts = BackwardParts(call.local, out, lse, d_out, d_lse)
         sizes = k.numel(), v.numel()
-        # The float32 sums follow their keys a step behind, and one more hop brings them home.
+        # The float32 sums of dK and dV follow their keys a step behind, and one more hop brings them home.
         transfer = None
         for step in call.steps(caller_sends=True):
             gradients = None if step is None else parts.add(step)
@@ -105,7 +108,7 @@ class _RingAttention(torch.autograd.Function):
             if gradients is not None:
                 for total, gradient in zip(sums.split(sizes), gradients, strict=True):
                     add_to_sum(total, gradient)
-            transfer = PassOn(sums, call.ring, tag=1)
+            transfer = RingTransfer(sums, call.ring, tag=1)
         dq = parts.query_gradient()
         assert transfer is not None
         dk, dv = transfer.wait().split(sizes)

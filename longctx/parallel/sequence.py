@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longctx.parallel.groups import Groups
-from longctx.parallel.layout import deal, ring_spans
+from longctx.parallel.layout import ring_spans, zigzag_indices
 from longctx.parallel.ring import RingCall
 from longctx.parallel.ulysses import split_heads, split_tokens
 from longctx_kernels import Spans
@@ -21,25 +21,25 @@ _DEFAULTS = Options()
 
 
 class ShardedSequence:
-    """A sequence whose blocks are dealt among a ring's ranks, and whose shares are cut among their Ulysses ranks."""
+    """A sequence whose blocks zigzag over a ring's ranks. Each one's share is cut among its Ulysses group."""
 
     def __init__(self, tokens: int, groups: Groups, device: torch.device) -> None:
         self.tokens, self.groups = tokens, groups
-        self._dealt = deal(tokens, groups.ring.size, groups.ulysses.size, device)
-        self._held = self._dealt.view(groups.sequence.size, -1)[groups.sequence.rank]
+        self._ring_indices = zigzag_indices(tokens, groups.ring.size, groups.ulysses.size, device)
+        self._local_indices = self._ring_indices.view(groups.sequence.size, -1)[groups.sequence.rank]
 
     def local_part(self, whole: Tensor, padding: float = 0) -> Tensor:
         """Return this rank's rows of a tensor of [tokens, ...]. All ranks get equally many, padded if need be."""
-        surplus = whole.new_full((self._dealt.numel() - self.tokens, *whole.shape[1:]), padding)
-        return torch.cat([whole, surplus])[self._held]
+        surplus = whole.new_full((self._ring_indices.numel() - self.tokens, *whole.shape[1:]), padding)
+        return torch.cat([whole, surplus])[self._local_indices]
 
     def whole(self, local_part: Tensor) -> Tensor:
         """Gather what `local_part` has cut, on every rank. All ranks must use the result in the same way."""
-        return _Gather.apply(local_part, self.groups)[self._dealt.flatten().argsort()[: self.tokens]]
+        return _Gather.apply(local_part, self.groups)[self._ring_indices.flatten().argsort()[: self.tokens]]
 
     def local_spans(self, spans: Spans) -> list[Spans | None]:
         """Return the whole sequence's spans as `attend` takes them: this rank's against each rank's keys."""
-        return ring_spans(spans, self._dealt, self.groups.ring.rank)
+        return ring_spans(spans, self._ring_indices, self.groups.ring.rank)
 
     def attend(
         self,
@@ -55,18 +55,20 @@ class ShardedSequence:
         if qkv[1].shape[1] % ulysses.size:
             raise ValueError(f"{qkv[1].shape[1]} KV heads do not divide among {ulysses.size} Ulysses ranks")
         q, k, v = (split_heads(x, ulysses) for x in qkv)
-        own_spans = spans[ring.rank]
-        if own_spans is None:  # this rank holds only padding
+        local_spans = spans[ring.rank]
+        if local_spans is None:  # this rank holds only padding
             nothing = torch.zeros(len(q), dtype=torch.int32, device=q.device)
-            own_spans = Spans(nothing, nothing, len(k))
-        own = AttentionCall.checked(q, k, v, own_spans, options)
-        own = own.as_part(sequence.rank * ring.size)  # ranks may have been seeded alike
-        out, lse = run(own if ring.size == 1 else RingCall(own, spans, ring))
+            local_spans = Spans(nothing, nothing, len(k))
+        local = AttentionCall.checked(q, k, v, local_spans, options)
+        local = local.as_part(sequence.rank * ring.size)  # ranks may have been seeded alike
+        out, lse = run(local if ring.size == 1 else RingCall(local, spans, ring))
         out, _ = add_sinks(out, lse, None if sinks is None else sinks.chunk(ulysses.size)[ulysses.rank])
         return split_tokens(out, ulysses)
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather along the first dimension, for a result that every rank uses in the same way."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: Groups) -> Tensor:
         ctx.group = group = groups.sequence

@@ -1,18 +1,18 @@
-"""A recipe's data, as its model's tokens."""
+"""Finding a recipe's data, and reading it as its model's tokens."""
 
 import math
 import os
 
 from longctx.config import Recipe, as_list
-from longctx.data import report
 from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.data.sources import Files, Hub, Pins, find_sources
-from longctx.models.spec import ModelSpec, describe_model
+from longctx.models.spec import ModelSpec
 from longctx.models.tokenizer import load_tokenizer
 
 
 def load_encoder(recipe: Recipe, spec: ModelSpec) -> Encoder:
+    """Return what turns the recipe's rows into the model's tokens."""
     tokenizer = load_tokenizer(recipe, spec)
     vocab_size = max(spec.vocab_size, len(tokenizer or ()))  # the embedding grows to the tokenizer
     stop_ids = as_list(spec.generation_settings().get("eos_token_id")) if tokenizer and tokenizer.chat_template else []
@@ -27,17 +27,10 @@ def find_data(recipe: Recipe, pins: Pins | None = None) -> tuple[list[Files | Hu
 
 
 def training_data(found: list[Files | Hub], encoder: Encoder, recipe: Recipe) -> Mix:
+    """Read the datasets to train on: with `streaming`, only as many rows as `max_steps` will take."""
     rows = math.inf
     if recipe.streaming and recipe.max_steps:
         processes = recipe.num_processes or int(os.environ.get("WORLD_SIZE", 1))
         groups = max(processes // recipe.sequence_parallel_size, 1)
         rows = recipe.max_steps * recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * groups
     return Mix.read(found, encoder, recipe, rows)
-
-
-def show_data(recipe: Recipe) -> None:
-    """Run `longctx data`, which also fills the cache that training and evaluation read."""
-    found, held_out = find_data(recipe)
-    encoder = load_encoder(*describe_model(recipe, may_exceed=True))
-    mix = training_data(found, encoder, recipe)
-    report.show(mix, encoder, Mix.read(held_out, encoder, recipe) if held_out else None)

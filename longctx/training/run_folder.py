@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -15,8 +14,10 @@ from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.ownership import METRICS, RECIPE
 from longctx.recipe_files import save_recipe
+from longctx.training.reporting.metrics import Metrics
 
 UNFINISHED = "UNFINISHED"
+# Part of the stored format: the file is recognised as ours by this text, so it cannot be reworded.
 _UNFINISHED_NOTE = b"This run has not reached its last step. Run the same command again to go on.\n"
 _LOCK = ".lock"
 _EXPORTS = ("final", "adapter")
@@ -30,15 +31,17 @@ class RunFolder(contextlib.ExitStack):
         self._recipe, self.path = recipe, writable_output_dir(recipe)
         self._lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         self._check_files()
-        self._held_at_first = held = self._held()
-        only_final_is_missing = recipe.save_final and "final" not in held and self.checkpoints() and METRICS in held
-        if held and not (self.is_unfinished or only_final_is_missing or recipe.overwrite_output_dir):
+        self._results_at_start = results = self._earlier_results()
+        only_final_is_missing = (
+            recipe.save_final and "final" not in results and self.checkpoints() and METRICS in results
+        )
+        if results and not (self.is_unfinished or only_final_is_missing or recipe.overwrite_output_dir):
             raise UserError(
-                f"output_dir {self.path} already holds a finished run ({held[0]}); "
+                f"output_dir {self.path} already holds a finished run ({results[0]}); "
                 "choose another, or replace it with --overwrite_output_dir"
             )
-        if held and os.environ.get("RANK", "0") == "0":
-            self.claim()
+        if results and os.environ.get("RANK", "0") == "0":
+            self.lock()
 
     @property
     def is_unfinished(self) -> bool:
@@ -61,7 +64,7 @@ class RunFolder(contextlib.ExitStack):
             if step in evaluated:
                 atomic.check_replaceable(folder)
 
-    def claim(self) -> None:
+    def lock(self) -> None:
         """Lock the folder for this process, and make sure that it is still as it was found."""
         self._check_files()
         with atomic.naming(self.path):
@@ -70,32 +73,36 @@ class RunFolder(contextlib.ExitStack):
                 self.enter_context(self._lock)
             except filelock.Timeout:
                 raise UserError(f"another process is training in output_dir {self.path}") from None
-        if self._held() != self._held_at_first:
+        if self._earlier_results() != self._results_at_start:
             raise UserError(f"another process has trained in output_dir {self.path} since this one started")
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
 
     def checkpoints(self) -> dict[int, Path]:
-        return own_checkpoints(self.path)
+        return list_checkpoints(self.path)
 
-    def begin(self, done: int, metrics: bytes) -> None:
-        """Mark the run as unfinished, with `done` steps behind it, of which `metrics` is the log."""
+    def begin(self, resumed_step: int, metrics: bytes) -> None:
+        """Mark the run as unfinished, at `resumed_step`, with `metrics` as its log so far."""
         atomic.write(self.path / UNFINISHED, _UNFINISHED_NOTE)
         atomic.remove_leftovers(self.path)
         for folder in (self.path / name for name in _EXPORTS):
             # A model without a record is recognised by the recipe beside it, which is about to be replaced.
-            if not (folder / ownership.RECORD).exists() and (own := ownership.own_files(folder)):
-                atomic.write(folder / ownership.RECORD, ownership.record_of(folder, own))
+            if not (folder / ownership.RECORD).exists() and (files := ownership.written_files(folder)):
+                atomic.write(folder / ownership.RECORD, ownership.record_of(folder, files))
         for step, folder in _numbered(self.path / "eval", "step").items():
-            if step > done:
+            if step > resumed_step:
                 atomic.remove(folder)
         save_recipe(self._recipe, self.path / RECIPE)
         atomic.write(self.path / METRICS, metrics)
 
-    def log(self, metrics: dict[str, Any]) -> None:
+    def log(self, metrics: Metrics) -> None:
+        """Append a step's metrics to metrics.jsonl."""
         with atomic.naming(self.path / METRICS), (self.path / METRICS).open("a", encoding="utf-8") as lines:
             lines.write(json.dumps(metrics) + "\n")
+
+    def read_metrics(self) -> list[Metrics]:
+        return [json.loads(line) for line in (self.path / METRICS).read_bytes().splitlines()]
 
     def finish(self) -> None:
         """Remove the results of a run that this one has overwritten, and mark this one as finished."""
@@ -109,23 +116,25 @@ class RunFolder(contextlib.ExitStack):
 
     def _check_files(self) -> None:
         """Refuse a folder in which somebody else's file has a name that every run writes."""
-        is_own = {
-            METRICS: ownership.is_own_metrics,
-            RECIPE: ownership.own_recipe,
+        is_ours = {
+            METRICS: ownership.is_metrics_log,
+            RECIPE: ownership.read_resolved_recipe,
             UNFINISHED: lambda path: ownership.is_plain_file(path) and path.read_bytes() == _UNFINISHED_NOTE,
             _LOCK: lambda path: ownership.is_plain_file(path) and not path.stat().st_size,  # locking would empty it
         }
-        for name, test in is_own.items():
+        for name, test in is_ours.items():
             if os.path.lexists(self.path / name) and not test(self.path / name):
                 raise atomic.not_ours(self.path / name)
 
-    def _held(self) -> list[str]:
+    def _earlier_results(self) -> list[str]:
         """Return the names of an earlier run's results."""
         exports = [self.path / name for name in _EXPORTS]
-        held = [folder for folder in exports if (folder / ownership.RECORD).exists() or ownership.own_files(folder)]
+        results = [
+            folder for folder in exports if (folder / ownership.RECORD).exists() or ownership.written_files(folder)
+        ]
         if (self.path / METRICS).exists():
-            held.append(self.path / METRICS)
-        return [path.name for path in (*held, *self.checkpoints().values())]
+            results.append(self.path / METRICS)
+        return [path.name for path in (*results, *self.checkpoints().values())]
 
 
 def writable_output_dir(recipe: Recipe) -> Path:
@@ -136,9 +145,9 @@ def writable_output_dir(recipe: Recipe) -> Path:
     return folder
 
 
-def own_checkpoints(run: Path) -> dict[int, Path]:
+def list_checkpoints(run: Path) -> dict[int, Path]:
     """Return longctx's checkpoints in a run's folder, whole or damaged, by step and the newest first."""
-    return {step: folder for step, folder in _numbered(run, "checkpoint").items() if ownership.own_files(folder)}
+    return {step: folder for step, folder in _numbered(run, "checkpoint").items() if ownership.written_files(folder)}
 
 
 def _numbered(parent: Path, prefix: str) -> dict[int, Path]:

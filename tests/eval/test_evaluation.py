@@ -11,9 +11,8 @@ from transformers import AutoModelForCausalLM
 from longctx.cli import main
 from tests.hf.models import tiny_model
 from tests.parallel.ranks import on_ranks
-from tests.training.runs import flags, labelled_rows, read_metrics, save_model, train, write_rows
-from tests.training.test_engines import run_commands
-from tests.training.test_resume import run
+from tests.training.resuming import run
+from tests.training.runs import flags, labelled_rows, read_metrics, run_commands, save_model, train, write_rows
 
 
 @pytest.fixture

@@ -13,8 +13,7 @@ from longctx.eval.needles import Cell, Needles
 from tests.hf.models import tiny_model
 from tests.parallel.ranks import on_ranks
 from tests.tokenizer import character_tokenizer
-from tests.training.runs import flags, save_model
-from tests.training.test_engines import run_commands
+from tests.training.runs import flags, run_commands, save_model
 
 
 @pytest.mark.parametrize("depth", [0, 0.3, 1])

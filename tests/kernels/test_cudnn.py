@@ -60,7 +60,7 @@ def sequences(queries, keys, device, **options):
 
 
 def ring_step(device, rank, source):
-    dealt = layout.deal(1024, 2, 1, device)
+    dealt = layout.zigzag_indices(1024, 2, 1, device)
     return layout.ring_spans(Spans.causal([1024], device=device), dealt, rank)[source]
 
 

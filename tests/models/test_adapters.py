@@ -12,8 +12,15 @@ from longctx.cli import main
 from tests.hf.models import assert_same_gradients
 from tests.models.published import assert_gives, edit_json, load_published, save_wrapper, some_tokens, stored
 from tests.parallel.ranks import on_ranks
-from tests.training.runs import flags, logits_after_training, one_large_batch, read_metrics, save_model, train
-from tests.training.test_engines import run_commands
+from tests.training.runs import (
+    flags,
+    logits_after_training,
+    one_large_batch,
+    read_metrics,
+    run_commands,
+    save_model,
+    train,
+)
 
 
 def save_adapter(folder, model, **settings):

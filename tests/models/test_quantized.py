@@ -14,8 +14,15 @@ from longctx.training.plan.state import state_of
 from tests.hf.models import assert_same_gradients
 from tests.models.published import assert_gives, edit_json, some_tokens, store, stored
 from tests.parallel.ranks import on_ranks
-from tests.training.runs import flags, logits_after_training, one_large_batch, read_metrics, save_model, train
-from tests.training.test_engines import run_commands
+from tests.training.runs import (
+    flags,
+    logits_after_training,
+    one_large_batch,
+    read_metrics,
+    run_commands,
+    save_model,
+    train,
+)
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 40}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

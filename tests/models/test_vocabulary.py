@@ -18,8 +18,7 @@ from tests.hf.models import assert_same_gradients, each_alone, gradients, packed
 from tests.models.published import CHAT, TEMPLATE, assert_gives, some_tokens, store, stored
 from tests.parallel.ranks import on_ranks
 from tests.tokenizer import character_tokenizer
-from tests.training.runs import logits_after_training, read_metrics, save_model, train, write_rows
-from tests.training.test_engines import run_commands
+from tests.training.runs import logits_after_training, read_metrics, run_commands, save_model, train, write_rows
 
 MARKERS = ["<|who|>", "<|over|>"]
 

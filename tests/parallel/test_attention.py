@@ -84,7 +84,7 @@ def test_any_heads_lengths_and_masks(size):
 def transfers_and_skips():
     groups, events = Groups.create(3, 1), []
 
-    class Watched(ring.PassOn):
+    class Watched(ring.RingTransfer):
         def __init__(self, *args, **kwargs):
             events.append("send")
             super().__init__(*args, **kwargs)
@@ -93,7 +93,7 @@ def transfers_and_skips():
             events.append(f"wait after {len(forwards)}")
             return super().wait()
 
-    ring.PassOn = Watched
+    ring.RingTransfer = Watched
     sequence, x = ShardedSequence(60, groups, "cpu"), torch.randn(20, 1, 4)
     with attention_forwards() as forwards:
         sequence.attend((x, x, x), sequence.local_spans(Spans.causal([60])))
@@ -139,7 +139,7 @@ def test_ranks_that_share_a_gpu(size):
 @pytest.mark.parametrize("ring_size", [2, 3, 8])
 def test_the_layout_balances_any_mix_of_documents(ring_size):
     lengths = [40000, 25001, 18000, 12345, 9000, 7000, 5000, 4097, 3000, 2500, 2000, 1500, 900, 500, 229]
-    spans, dealt = Spans.causal(lengths), layout.deal(sum(lengths), ring_size, 1, "cpu")
+    spans, dealt = Spans.causal(lengths), layout.zigzag_indices(sum(lengths), ring_size, 1, "cpu")
     assert (dealt.diff() > 0).all()
     assert torch.equal(dealt.flatten().sort().values, torch.arange(dealt.numel()))
     pairs = [sum(int((s.hi - s.lo).sum()) for s in layout.ring_spans(spans, dealt, r)) for r in range(ring_size)]

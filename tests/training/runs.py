@@ -4,14 +4,17 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from longctx.cli import main
 from longctx.training import loop
 from tests.hf.models import assert_same_gradients, tiny_model
+from tests.probes import attention_forwards
 from tests.tokenizer import character_tokenizer
 
 ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
+ENGINES = ["ddp", "fsdp", pytest.param("zero1", marks=pytest.mark.slow), "zero2", "zero3"]
 
 
 def save_model(folder, family="llama", tokenizer=True, **changes):
@@ -35,13 +38,23 @@ def train(output_dir, **keys):
     return read_metrics(output_dir)
 
 
+def run_commands(commands):
+    """Run each (command, keys, number of attention forwards or None), in the ranks' process group if there is one."""
+    for command, keys, forwards_expected in commands:
+        with attention_forwards() as forwards:
+            assert main([command, *flags(**{"max_length": 64, "dtype": "float32"} | keys)]) == 0
+        assert forwards_expected in (None, len(forwards))
+        if dist.is_initialized():
+            dist.barrier()
+
+
 def logits_after_training(monkeypatch, tokens):
     """A list to which each run appends its model's logits, just before it exports that model."""
     logits, export = [], loop.export_from_engine
 
     def remembering(exporter, engine, *rest):
         with torch.no_grad():
-            logits.append(engine.model.eval()(tokens.to(engine.world.device)).logits.float().cpu())
+            logits.append(engine.model.eval()(tokens.to(engine.distributed.device)).logits.float().cpu())
         export(exporter, engine, *rest)
 
     monkeypatch.setattr(loop, "export_from_engine", remembering)

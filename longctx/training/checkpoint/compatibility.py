@@ -16,6 +16,7 @@ from longctx.errors import UserError
 from longctx.training.checkpoint.format import read_manifest
 from longctx_kernels.runtime import say_once
 
+# Keys that a resumed run can never change, and keys that it can with allow_recipe_change.
 _FIXED = (
     "seed", "max_length", "packing", "random_init", "lora_r", "lora_alpha", "lora_target_modules",
     "lora_modules_to_save", "rope_type", "rope_factor", "rope_theta", "rope_long_factor", "load_in_4bit",
@@ -29,10 +30,12 @@ _LENGTH = "the number of steps (max_steps or num_train_epochs)"
 # What the first release's checkpoints do not record, and what held for them.
 _UNRECORDED: dict[str, Any] = {"add_tokens": None, "add_special_tokens": None, "data_version": 2, "hub_revisions": {}}
 
+Identity = dict[str, Any]  # the JSON object that says which run a checkpoint is of
 
-def identity(
+
+def run_identity(
     recipe: Recipe, config: PreTrainedConfig, steps: Steps, held_out: Iterable[Files | Hub] = ()
-) -> dict[str, Any]:
+) -> Identity:
     """Return what a checkpoint records of its run, as JSON."""
     sources = [*held_out, *(corpus.found for corpus in steps.mix.corpora)]
     settings = {name: getattr(recipe, name) for name in (*_FIXED, *_ADJUSTABLE)}
@@ -48,7 +51,7 @@ def identity(
     return json.loads(json.dumps(settings))
 
 
-def is_same_run(then: dict[str, Any], now: dict[str, Any]) -> bool:
+def is_same_run(then: Identity, now: Identity) -> bool:
     """Return whether two identities are of one recipe, though another release may have recorded the first."""
     then = _UNRECORDED | then
     free = {"data_version", "hub_revisions", *(("data", "steps") if _reads_differently(then) else ())}
@@ -64,44 +67,46 @@ def pins_to_resume(recipe: Recipe, checkpoints: Iterable[Path], is_unfinished: b
     named = [Path(choice).expanduser()] if isinstance(choice, str) else []
     overwrites = recipe.overwrite_output_dir and choice is not True
     start = {"resume_from_checkpoint": choice, "overwrite_output_dir": recipe.overwrite_output_dir}
-    own = [] if choice is False or (overwrites and not is_unfinished) else list(checkpoints)
-    for folder in (*own, *named):
+    candidates = [] if choice is False or (overwrites and not is_unfinished) else list(checkpoints)
+    for folder in (*candidates, *named):
         manifest = read_manifest(folder)
         if manifest and (folder in named or not (named or overwrites) or manifest["start"] == start):
             return manifest["identity"].get("hub_revisions", {})
     return {}
 
 
-def refuse_changes(folder: Path, step: int, then: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> None:
-    """Raise a `UserError` unless the run of the checkpoint in `folder` may go on as the recipe says."""
+def refuse_changes(folder: Path, step: int, then: Identity, now: Identity, recipe: Recipe) -> None:
+    """Raise a `UserError` unless the run of the checkpoint in `folder` may resume as the recipe says."""
 
     def changed(name: str, label: str | None = None) -> str:
-        return f"cannot go on from {folder}: {label or name} was {then[name]}, and is now {now[name]}"
+        return f"cannot resume from {folder}: {label or name} was {then[name]}, and is now {now[name]}"
 
     then = _UNRECORDED | then
     afresh = "or start afresh in another output_dir, or with --overwrite_output_dir"
     for name in (*_FIXED, "optim"):
         if then[name] != now[name]:
             raise UserError(f"{changed(name)}; change it back, {afresh}")
-    if not _covers(now["rope_parameters"], then["rope_parameters"]):
+    if not _agree_on_shared_keys(now["rope_parameters"], then["rope_parameters"]):
         raise UserError(f"{changed('rope_parameters')}; change the model's config back, {afresh}")
     if then["rows_per_step"] != now["rows_per_step"]:
-        raise UserError(f"{changed('rows_per_step', 'the number of rows in a step')}; {_same_rows(then, now, recipe)}")
+        raise UserError(
+            f"{changed('rows_per_step', 'the number of rows in a step')}; {_advice_on_rows(then, now, recipe)}"
+        )
     if then["data"] != now["data"] and _reads_differently(then):
         if not recipe.allow_recipe_change:
             raise UserError(
-                f"cannot go on from {folder}: the dataset now gives other tokens. An earlier longctx wrote that "
+                f"cannot resume from {folder}: the dataset now gives other tokens. An earlier longctx wrote that "
                 f"checkpoint, and read some data differently; if the files are the same, set allow_recipe_change "
-                f"to go on with the new tokens, {afresh}"
+                f"to resume with the new tokens, {afresh}"
             )
         say_once(f"the dataset gives other tokens than {folder} was trained on, so some rows may come twice or never")
     elif then["data"] != now["data"]:
         raise UserError(
-            f"cannot go on from {folder}: the dataset now gives other tokens. Restore its files and weights, "
+            f"cannot resume from {folder}: the dataset now gives other tokens. Restore its files and weights, "
             f"and the tokenizer, chat_template, columns and overlong, {afresh}"
         )
     if step > now["steps"]:
-        raise UserError(f"cannot go on from {folder}: {_LENGTH} is only {now['steps']}")
+        raise UserError(f"cannot resume from {folder}: {_LENGTH} is only {now['steps']}")
     schedule_stretches = recipe.lr_scheduler_type in ("linear", "cosine") or 0 < recipe.warmup_steps < 1
     labels = dict.fromkeys(_ADJUSTABLE) | ({"steps": _LENGTH} if schedule_stretches else {})
     for name, label in labels.items():
@@ -109,11 +114,13 @@ def refuse_changes(folder: Path, step: int, then: dict[str, Any], now: dict[str,
             raise UserError(f"{changed(name, label)}; change it back, or set allow_recipe_change, {afresh}")
 
 
-def _reads_differently(then: dict[str, Any]) -> bool:
+def _reads_differently(then: Identity) -> bool:
+    """Return whether the release that wrote a checkpoint may have made other tokens of the same data."""
     return then["data_version"] != DATA_VERSION
 
 
-def _same_rows(then: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> str:
+def _advice_on_rows(then: Identity, now: Identity, recipe: Recipe) -> str:
+    """Return advice on how to get the checkpoint's number of rows in a step with the present ranks."""
     rows, size = then["rows_per_step"], recipe.per_device_train_batch_size
     groups = now["rows_per_step"] // (size * recipe.gradient_accumulation_steps)
     if rows % groups:
@@ -123,8 +130,8 @@ def _same_rows(then: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> str
     return f"set gradient_accumulation_steps {rows // groups // fitting}{also}"
 
 
-def _covers(now: Any, then: Any) -> bool:
-    """Return whether two settings agree where both speak: a later transformers may spell out more defaults."""
+def _agree_on_shared_keys(now: object, then: object) -> bool:
+    """Compare two settings by the keys that both have, since a later transformers may spell out more defaults."""
     if isinstance(now, dict) and isinstance(then, dict):
-        return all(_covers(now[name], then[name]) for name in now.keys() & then.keys())
+        return all(_agree_on_shared_keys(now[name], then[name]) for name in now.keys() & then.keys())
     return now == then

@@ -23,28 +23,33 @@ from longctx.ownership import MANIFEST, crc32
 FORMAT_VERSION = 1
 _FILE_BYTES = 2**29  # a rank holds one file in host memory, twice over
 
+Manifest = dict[str, Any]  # the JSON object in manifest.json
+FileEntries = dict[str, dict[str, int]]  # each file's `bytes` and `crc32`, by its name
 
-def write_tensors(folder: Path, rank: int, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
+
+def write_tensors(folder: Path, rank: int, tensors: Iterable[tuple[str, Tensor]]) -> FileEntries:
     """Write a rank's rows of the tensors, and return the files' entries for the manifest."""
-    entries: dict[str, Any] = {}
-    for number, some in enumerate(_in_files(tensors)):
-        entries |= write_file(folder / f"rank{rank:05}-{number:05}.safetensors", safetensors.torch.save(some))
+    entries: FileEntries = {}
+    for number, group in enumerate(_group_into_files(tensors)):
+        entries |= write_file(folder / f"rank{rank:05}-{number:05}.safetensors", safetensors.torch.save(group))
     return entries
 
 
-def write_file(path: Path, content: bytes) -> dict[str, Any]:
+def write_file(path: Path, content: bytes) -> FileEntries:
+    """Write a file, and return its entry for the manifest."""
     atomic.write(path, content)
     return {path.name: {"bytes": len(content), "crc32": zlib.crc32(content)}}
 
 
-def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
+def write_manifest(folder: Path, contents: Manifest) -> None:
+    """Write the manifest, which makes the checkpoint whole, so it must be written last."""
     if missing := [name for name in contents["files"] if not (folder / name).exists()]:
         raise UserError(f"the first rank cannot see {missing[0]}; output_dir must be on a disk that all machines share")
     contents = {"format_version": FORMAT_VERSION, **contents, "crc32": _checksum(contents)}
     atomic.write(folder / MANIFEST, json.dumps(contents, indent=1).encode())
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
+def read_manifest(folder: Path) -> Manifest | None:
     """Return a checkpoint's manifest, or None if it is missing or damaged."""
     try:
         contents = json.loads((folder / MANIFEST).read_bytes())
@@ -56,7 +61,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return contents if checksum == _checksum(contents) else None
 
 
-def damaged_file(folder: Path, manifest: dict[str, Any], rank: int, ranks: int) -> str | None:
+def damaged_file(folder: Path, manifest: Manifest, rank: int, ranks: int) -> str | None:
     """Return the name of a file, in this rank's share of them, that is missing or fails its checksum."""
     for name, entry in sorted(manifest["files"].items())[rank::ranks]:
         if not _has_size(folder / name, entry) or crc32(folder / name) != entry["crc32"]:
@@ -73,7 +78,7 @@ def looks_whole(folder: Path) -> bool:
 class SavedTensors(contextlib.ExitStack):
     """A checkpoint's tensors, open for reading any of their rows."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any], rename: Callable[[str], str] = str) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, rename: Callable[[str], str] = str) -> None:
         """`rename` gives the name that a weight of the checkpoint has now."""
         super().__init__()
         self._folder = folder
@@ -104,6 +109,7 @@ class SavedTensors(contextlib.ExitStack):
         return torch.cat([piece[:] for piece in self._pieces[key]])
 
     def read_into(self, key: str, first: int, rows: Tensor) -> None:
+        """Fill `rows` with a tensor's rows from `first` on, reading only the pieces that hold them."""
         for piece in self._pieces[key]:
             count = piece.get_shape()[0]
             start, end = max(first, 0), min(first + len(rows), count)
@@ -112,24 +118,25 @@ class SavedTensors(contextlib.ExitStack):
             first -= count
 
 
-def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    some, size = {}, 0
+def _group_into_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Yield host copies of the tensors, a file's worth at a time. Refuse any that is not finite."""
+    group, size = {}, 0
     for key, rows in tensors:
         if not rows.isfinite().all():
             raise UserError(f"{key} is no longer finite, so nothing is saved; lower learning_rate")
         if len(rows):
-            some[key] = rows.to("cpu", copy=True).contiguous()
+            group[key] = rows.to("cpu", copy=True).contiguous()
             size += rows.nbytes
         if size >= _FILE_BYTES:
-            yield some
-            some, size = {}, 0
-    if some:
-        yield some
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
 
 
 def _has_size(path: Path, entry: dict[str, int]) -> bool:
     return path.is_file() and path.stat().st_size == entry["bytes"]
 
 
-def _checksum(contents: dict[str, Any]) -> int:
+def _checksum(contents: Manifest) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())

@@ -13,67 +13,76 @@ from longctx.models.spec import ModelSpec
 from longctx.models.vocabulary import Vocabulary
 from longctx.ownership import MANIFEST, METRICS, MODEL_FILES
 from longctx.training.checkpoint import format as files
-from longctx.training.checkpoint.compatibility import is_same_run, refuse_changes
+from longctx.training.checkpoint.compatibility import Identity, is_same_run, refuse_changes
 from longctx.training.checkpoint.saved_model import current_name, has_same_base, model_record, recorded_vocabulary
 from longctx.training.engines import Engine
 from longctx.training.reporting.progress import say
 from longctx.training.run_folder import RunFolder
-from longctx.training.runtime.distributed import World
+from longctx.training.runtime.distributed import DistributedContext
 
 
-class _Start(NamedTuple):
+class _ResumePoint(NamedTuple):
     folder: Path
-    manifest: dict[str, Any]
+    manifest: files.Manifest
 
 
-class Checkpoints:
-    def __init__(self, recipe: Recipe, run: RunFolder, world: World, identity: dict[str, Any]) -> None:
-        self._recipe, self._run, self._world, self._identity = recipe, run, world, identity
+class CheckpointManager:
+    """A run's checkpoints. Making it chooses the one to resume from, and refuses a recipe that no longer fits it."""
+
+    def __init__(self, recipe: Recipe, run: RunFolder, distributed: DistributedContext, identity: Identity) -> None:
+        self._recipe, self._run, self._distributed, self._identity = recipe, run, distributed, identity
         self._damaged: list[Path] = []
         self._model: dict[str, Any] | None = None  # made when it is first needed, as it may read the whole base
-        self._start = self._choose()
-        self.done: int = self._start.manifest["step"] if self._start else 0  # steps, before this process
-        self._in_place = self._start is not None and self._start.folder.resolve().parent == run.path.resolve()
-        self.run_id: str = self._start.manifest["run_id"] if self._start and self._in_place else uuid.uuid4().hex
-        if self._start:
-            refuse_changes(self._start.folder, self.done, self._start.manifest["identity"], identity, recipe)
+        self._resume = self._choose()
+        self.resumed_step: int = self._resume.manifest["step"] if self._resume else 0  # 0 for a new run
+        self._in_place = self._resume is not None and self._resume.folder.resolve().parent == run.path.resolve()
+        self.run_id: str = self._resume.manifest["run_id"] if self._resume and self._in_place else uuid.uuid4().hex
+        if self._resume:
+            refuse_changes(self._resume.folder, self.resumed_step, self._resume.manifest["identity"], identity, recipe)
 
     def vocabulary(self, spec: ModelSpec) -> Vocabulary | None:
         """Return the vocabulary of the run that is resumed, or None for a new run."""
-        return self._start and recorded_vocabulary(self._start.manifest, spec)
+        return self._resume and recorded_vocabulary(self._resume.manifest, spec)
 
     def restore(self, engine: Engine) -> None:
-        if self._start is None:
+        """Load the checkpoint that the run resumes from, if there is one, into the engine."""
+        if self._resume is None:
             return
-        (folder, manifest), rename = self._start, current_name(engine.model)
+        (folder, manifest), rename = self._resume, current_name(engine.model)
         with files.SavedTensors(folder, manifest, rename) as saved:
             saved.require(engine.state_shapes())
-            if not has_same_base(manifest, engine.spec, engine.frozen_checksums.__iter__):
+            if not has_same_base(manifest, engine.spec, lambda: iter(engine.frozen_checksums)):
                 raise UserError(
-                    f"cannot go on from {folder}: the model's frozen weights are not those that it was trained on"
+                    f"cannot resume from {folder}: the model's frozen weights are not those that it was trained on"
                     + (", as random_init draws others on another set-up" if self._recipe.random_init else "")
                 )
             engine.restore(saved.read_into, {rename(name): count for name, count in manifest["updates"].items()})
-        self._world.accelerator.print(f"Going on from {folder}")
+        self._distributed.print(f"Resuming from {folder}")
 
     def rewind_folder(self) -> None:
-        """Leave under the run's own names only what leads up to this start. Only the main rank calls it."""
-        self._run.claim()
-        metrics = (self._start.folder / METRICS).read_bytes() if self._start else b""
+        """Take the run's folder back to the resumed step, setting aside or deleting checkpoints that do not lead to it.
+
+        Only the main rank calls it.
+        """
+        self._run.lock()
+        metrics = (self._resume.folder / METRICS).read_bytes() if self._resume else b""
         # A checkpoint that was set aside is of another branch than those that now have the plain names.
-        same_branch = self._start and self._start.folder.resolve() == self._run.checkpoint(self.done).resolve()
+        same_branch = (
+            self._resume and self._resume.folder.resolve() == self._run.checkpoint(self.resumed_step).resolve()
+        )
         for step, folder in self._run.checkpoints().items():
             if folder in self._damaged or not (folder / MANIFEST).exists():
                 _set_aside(folder, "damaged")
             elif not self._in_place:  # of the run that overwrite_output_dir gives up
                 _discard(folder)
-            elif step > self.done or not same_branch:
+            elif step > self.resumed_step or not same_branch:
                 _set_aside(folder, "superseded")
-        self._run.begin(self.done, metrics)
+        self._run.begin(self.resumed_step, metrics)
 
     def save(self, step: int, engine: Engine, exporter: Exporter) -> None:
-        world, folder = self._world, self._run.checkpoint(step)
-        if world.is_main and self._model is None:
+        """Write the checkpoint of this step, and then delete those beyond `save_total_limit`."""
+        distributed, folder = self._distributed, self._run.checkpoint(step)
+        if distributed.is_main and self._model is None:
             self._model = model_record(exporter)
         manifest = {
             "step": step,
@@ -82,14 +91,14 @@ class Checkpoints:
             "identity": self._identity,
             "model": self._model,
             "frozen_checksum": engine.frozen_checksums[0],
-            "updates": engine.updates(step),
+            "updates": engine.update_counts(step),
         }
         try:
-            with atomic.replacing(folder, record=False) if world.is_main else atomic.naming(folder):
-                world.wait()
-                own = files.write_tensors(atomic.partial(folder), world.rank, engine.own_state())
-                entries = {name: entry for part in world.gather(own) for name, entry in part.items()}
-                if world.is_main:
+            with atomic.replacing(folder, record=False) if distributed.is_main else atomic.naming(folder):
+                distributed.barrier()
+                local = files.write_tensors(atomic.partial(folder), distributed.rank, engine.local_state())
+                entries = {name: entry for part in distributed.gather(local) for name, entry in part.items()}
+                if distributed.is_main:
                     entries |= files.write_file(
                         atomic.partial(folder) / METRICS, (self._run.path / METRICS).read_bytes()
                     )
@@ -97,51 +106,54 @@ class Checkpoints:
                     files.write_manifest(atomic.partial(folder), manifest | {"files": entries})
         except atomic.WriteError as error:
             raise UserError(f"{error}. The checkpoints before it are whole") from None
-        if world.is_main and self._recipe.save_total_limit:
+        if distributed.is_main and self._recipe.save_total_limit:
             for old in list(self._run.checkpoints().values())[self._recipe.save_total_limit :]:
                 _discard(old)
-        world.wait()  # a launcher ends every rank once one has exited
+        distributed.barrier()  # a launcher ends every rank once one has exited
 
-    def _choose(self) -> _Start | None:
+    def _choose(self) -> _ResumePoint | None:
         """Return the newest whole checkpoint that this command may resume from, or None to start afresh."""
         choice, run = self._recipe.resume_from_checkpoint, self._run
-        own = list(run.checkpoints().values())
+        candidates = list(run.checkpoints().values())
         overwrites = self._recipe.overwrite_output_dir and choice is not True
         if overwrites and (choice is False or not run.is_unfinished):
-            own = []
-        if choice is False and own:
+            candidates = []
+        if choice is False and candidates:
             raise UserError(f"{run.path} holds checkpoints; to start afresh there, add --overwrite_output_dir")
         named = Path(choice).expanduser() if isinstance(choice, str) else None
-        for folder in own:
+        for folder in candidates:
             manifest = files.read_manifest(folder)
-            # A command that says where to start, if it is run again, goes on from as far as it has got.
+            # A command that says where to start resumes from its own newest checkpoint when it is run again.
             if (named or overwrites) and manifest and not self._is_by_this_command(manifest):
                 if named and not overwrites and named.resolve().parent != run.path.resolve():
                     raise UserError(f"{run.path} holds another run's checkpoints; add --overwrite_output_dir")
             elif damaged := self._damaged_file(folder, manifest):
                 self._damaged.append(folder)
-                self._world.accelerator.print(f"longctx: {folder / damaged} is damaged or missing", file=sys.stderr)
+                self._distributed.print(f"longctx: {folder / damaged} is damaged or missing", file=sys.stderr)
             elif manifest:
-                return _Start(folder, manifest)
+                return _ResumePoint(folder, manifest)
         if named:
             manifest = files.read_manifest(named)
             if (damaged := self._damaged_file(named, manifest)) or not manifest:
                 raise UserError(f"resume_from_checkpoint: {named / str(damaged)} is damaged or missing")
-            return _Start(named, manifest)
+            return _ResumePoint(named, manifest)
         if choice is True:
-            raise UserError(f"resume_from_checkpoint is true, but {run.path} has no whole checkpoint to go on from")
+            raise UserError(f"resume_from_checkpoint is true, but {run.path} has no whole checkpoint to resume from")
         return None
 
     def _how_started(self) -> dict[str, Any]:
         return {name: getattr(self._recipe, name) for name in ("resume_from_checkpoint", "overwrite_output_dir")}
 
-    def _is_by_this_command(self, manifest: dict[str, Any]) -> bool:
+    def _is_by_this_command(self, manifest: files.Manifest) -> bool:
         return manifest["start"] == self._how_started() and is_same_run(manifest["identity"], self._identity)
 
-    def _damaged_file(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
-        world = self._world
-        own = files.damaged_file(folder, manifest, world.rank, world.size) if manifest else MANIFEST
-        return next(filter(None, world.gather(own)), None)
+    def _damaged_file(self, folder: Path, manifest: files.Manifest | None) -> str | None:
+        """Return the name of a damaged or missing file, if there is one. Each rank checks a share of them."""
+        distributed = self._distributed
+        damaged = (
+            files.damaged_file(folder, manifest, distributed.rank, distributed.world_size) if manifest else MANIFEST
+        )
+        return next(filter(None, distributed.gather(damaged)), None)
 
 
 def _discard(folder: Path) -> None:

@@ -25,7 +25,7 @@ from longctx.models.vocabulary import Vocabulary, adapter_weights, with_vocabula
 from longctx.models.weights.base import BaseWeights, open_base
 from longctx.models.weights.quantization import BNB_4BIT, work_device
 from longctx.models.weights.stored import bit_sum, stored_tensors
-from longctx.ownership import MANIFEST, MODEL_FILES, RECIPE, own_recipe
+from longctx.ownership import MANIFEST, MODEL_FILES, RECIPE, read_resolved_recipe
 from longctx.training.checkpoint import format as files
 from longctx.training.inputs import load_encoder
 from longctx_kernels.runtime import say_once
@@ -50,7 +50,7 @@ def model_record(exporter: Exporter) -> dict[str, Any]:
     }
 
 
-def recorded_vocabulary(manifest: dict[str, Any], spec: ModelSpec) -> Vocabulary:
+def recorded_vocabulary(manifest: files.Manifest, spec: ModelSpec) -> Vocabulary:
     """Return the vocabulary that a checkpoint was trained with. longctx 0.1 recorded none, and kept the base's."""
     if (record := manifest.get("model")) is None:
         return Vocabulary(spec.vocab_size)
@@ -62,7 +62,7 @@ def current_name(model: TrainableModel) -> Callable[[str], str]:
     return functools.partial(from_text_only_name, model=model)
 
 
-def has_same_base(manifest: dict[str, Any], spec: ModelSpec, sums: Callable[[], Iterator[int]]) -> bool:
+def has_same_base(manifest: files.Manifest, spec: ModelSpec, sums: Callable[[], Iterator[int]]) -> bool:
     """Return whether a checkpoint was trained on this base. `sums` yields the frozen text weights' and the towers'."""
     if (checksum := manifest.get("model", {}).get("files_checksum")) is not None:
         return checksum == _files_checksum(spec)
@@ -128,7 +128,7 @@ def open_checkpoint(
         yield exporter, weights
 
 
-def _recorded(folder: Path, manifest: dict[str, Any], recipe: Recipe, base: str | None) -> Exporter:
+def _recorded(folder: Path, manifest: files.Manifest, recipe: Recipe, base: str | None) -> Exporter:
     record, archive = manifest["model"], (folder / MODEL_FILES).read_bytes()
     # Only engine ddp holds a 4-bit base in 4 bits.
     recipe = dataclasses.replace(recipe, engine="ddp" if record["four_bits"] else "fsdp")
@@ -148,7 +148,7 @@ def _recorded(folder: Path, manifest: dict[str, Any], recipe: Recipe, base: str 
 
 def _migrated(folder: Path, recipe: Recipe) -> Exporter:
     """Return the exporter of a checkpoint of longctx 0.1, which holds no files of its model."""
-    beside = own_recipe(folder.absolute().parent / RECIPE)
+    beside = read_resolved_recipe(folder.absolute().parent / RECIPE)
     if not beside:
         say_once(f"{folder} has no {RECIPE} beside it, so its export has the base's own chat template")
     recipe = dataclasses.replace(recipe, chat_template=beside.get("chat_template"), engine="ddp")
@@ -163,7 +163,7 @@ def inherited_weights(adapter: dict[str, Tensor], model: TrainableModel) -> dict
     return {name: weight for name, weight in adapter.items() if not model.get_parameter(name).requires_grad}
 
 
-def _check_base(folder: Path, manifest: dict[str, Any], exporter: Exporter, model: TrainableModel) -> None:
+def _check_base(folder: Path, manifest: files.Manifest, exporter: Exporter, model: TrainableModel) -> None:
     recipe, spec, base = exporter.recipe, exporter.spec, exporter.base
     assert base is not None
     if recipe.lora_r is None:  # all that text passes through is in the checkpoint

@@ -1,30 +1,40 @@
-"""One process, or several that each hold the whole model."""
+"""DDP: one process, or several that each hold the whole model."""
 
 import contextlib
-import math
-from typing import Any
 
-import torch
+from torch import nn
 
-from longctx.models.loading import load_model, load_weights, patch_for_training
+from longctx.config import Recipe
+from longctx.models.loading import load_model, load_weights, patch_for_training, trains_in_16_bits
+from longctx.models.lora import TrainableModel
+from longctx.models.spec import torch_dtype
+from longctx.models.weights.four_bit import four_bit_bytes
 from longctx.training.engines.base import Engine
+from longctx.training.optimizer import moment_bytes, temporary_bytes
+from longctx.training.plan.footprint import Footprint, ParameterCounts, Parts, count_values
 
 
-class Ddp(Engine):
-    def _load(self) -> Any:
-        if not self._trains:
-            return patch_for_training(load_weights(self.recipe, self.spec, self.world.device), self.recipe, self.plan)
-        return load_model(self.recipe, self.spec, self.world.device, self.plan)
+class DdpEngine(Engine):
+    @classmethod
+    def footprint(cls, recipe: Recipe, model: TrainableModel, counts: ParameterCounts, ranks: int) -> Footprint:
+        size, in_4_bits = torch_dtype(recipe).itemsize, four_bit_bytes(model)
+        in_16_bits = count_values(p for name, p in model.named_parameters() if trains_in_16_bits(recipe, name, p))
+        gradients = 4.0 * counts.trained - 2 * in_16_bits  # and as much again for the weights that they belong to
+        weights = gradients + size * (counts.frozen - count_values(in_4_bits)) + sum(in_4_bits.values())
+        casts = 0 if in_16_bits or size == 4 else size * counts.trained_share * counts.largest_layer
+        dequantized = size * counts.largest_layer if in_4_bits else 0
+        buckets = gradients if ranks > 1 else 0
+        gpu = Parts(weights, gradients, moment_bytes(recipe) * counts.trained, 2 * casts + dequantized + buckets)
+        return Footprint(gpu, in_step=temporary_bytes(recipe) * counts.trained, layer_casts=casts)
 
-    def _wrap(self) -> Any:
-        return self.world.accelerator.prepare(self.model)
+    def _load(self) -> TrainableModel:
+        recipe, device = self.recipe, self.distributed.device
+        if not self._for_training:
+            return patch_for_training(load_weights(recipe, self.spec, device), recipe, self._plan)
+        return load_model(recipe, self.spec, device, self._plan)
 
-    def _micro_step(self, last: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if last else self.world.accelerator.no_sync(self._wrapped)
+    def _wrap(self) -> nn.Module:
+        return self.distributed.accelerator.prepare(self.model)
 
-    def _update(self) -> float:
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm or math.inf)
-        if norm.isfinite():
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return norm.item()
+    def _micro_step(self, is_last: bool) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if is_last else self.distributed.accelerator.no_sync(self._wrapped)

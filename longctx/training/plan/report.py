@@ -1,4 +1,4 @@
-"""`longctx plan`."""
+"""The plan in words and in a table, as `longctx plan` prints it."""
 
 import math
 
@@ -14,17 +14,17 @@ from longctx.models.loading import dry_run
 from longctx.models.spec import describe_model
 from longctx.training.plan.advice import longest_context, refuse_unless_it_fits
 from longctx.training.plan.fit import Plan, fit
+from longctx.training.plan.footprint import Parts
 from longctx.training.plan.hardware import ASSUMED_GPU, Hardware
-from longctx.training.plan.state import Parts
 from longctx.training.reporting.metrics import peak_tflops
-from longctx.training.runtime.settings import resolved
+from longctx.training.runtime.settings import resolve_recipe
 
 # Shares of the GPU's peak, from the benchmarks on an H100. The first includes all that lies between the products.
 MATRIX_RATE, HOPPER_RATE, TRITON_RATE = 0.60, 0.66, 0.41
 
 
 def show_plan(recipe: Recipe) -> None:
-    recipe, spec = describe_model(resolved(recipe, planning=True))
+    recipe, spec = describe_model(resolve_recipe(recipe, planning=True))
     hardware = Hardware.of(recipe)
     # Whether this machine could run them is no matter for a plan.
     model = dry_run(recipe, spec, check_kernels=False)

@@ -11,26 +11,26 @@ from longctx.training.plan.advice import refuse_unless_it_fits
 from longctx.training.plan.fit import as_given, fit, plan_overrides
 from longctx.training.plan.hardware import Hardware
 from longctx.training.plan.report import describe_layers
-from longctx.training.runtime.distributed import World
+from longctx.training.runtime.distributed import DistributedContext
 
 
 class TrainingPlan:
     def __init__(self, recipe: Recipe, spec: ModelSpec, model: nn.Module) -> None:
         """Refuse a run that could not fit even with its GPUs to itself."""
-        self._recipe, self._model, self._wanted = recipe, model, plan_overrides(recipe, model)
+        self._recipe, self._model, self._overrides = recipe, model, plan_overrides(recipe, model)
         self._hardware = Hardware.of(recipe) if torch.cuda.is_available() or recipe.gpu_memory_gib else None
         if self._hardware:
             refuse_unless_it_fits(recipe, spec, model, fit(recipe, model, self._hardware))
 
-    def agreed(self, world: World) -> LayerPlan:
+    def for_all_ranks(self, distributed: DistributedContext) -> LayerPlan:
         """Return the plan for the least that any rank has free. Ranks that recompute different layers deadlock."""
-        if (own := self._hardware) is None:
-            return as_given(self._wanted)
-        if world.device.type == "cuda":
-            own = own._replace(gpu_bytes=min(own.gpu_bytes, gpu_memory(world.device)))
-        everyones = world.gather(own)
-        least = {name: min(getattr(one, name) for one in everyones) for name in ("gpu_bytes", "host_bytes")}
-        plan = fit(self._recipe, self._model, everyones[0]._replace(**least))
-        world.accelerator.print(describe_layers(plan.layers, plan.costs.layers))
-        world.accelerator.print(f"The planned peak is {plan.gpu_peak / GIB:.1f} GiB a GPU.")
+        if (local := self._hardware) is None:
+            return as_given(self._overrides)
+        if distributed.device.type == "cuda":
+            local = local._replace(gpu_bytes=min(local.gpu_bytes, gpu_memory(distributed.device)))
+        all_ranks = distributed.gather(local)
+        least = {name: min(getattr(one, name) for one in all_ranks) for name in ("gpu_bytes", "host_bytes")}
+        plan = fit(self._recipe, self._model, all_ranks[0]._replace(**least))
+        distributed.print(describe_layers(plan.layers, plan.costs.layers))
+        distributed.print(f"The planned peak is {plan.gpu_peak / GIB:.1f} GiB a GPU.")
         return plan.layers

@@ -13,18 +13,21 @@ from longctx.memory.capacity import GIB
 from longctx.memory.offload import host_pool
 from longctx.models.flops import ModelFlops
 
-# Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that a GPU's own contains counts.
+# Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that is part of a GPU's name counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312,
     "L40S": 362, "RTX 4090": 165,
 }  # fmt: skip
 
+Metrics = dict[str, Any]  # a step's JSON object in metrics.jsonl
+
 
 def peak_tflops(gpu_name: str) -> int | None:
+    """Return a GPU's peak speed, or None if it is not known."""
     return next((peak for model, peak in PEAK_TFLOPS.items() if model in gpu_name), None)
 
 
-class Meter:
+class StepTimer:
     """Times each step from the end of the one before, so that waiting for data counts too."""
 
     def __init__(self, flops: ModelFlops, device: torch.device, ranks: int) -> None:
@@ -41,10 +44,12 @@ class Meter:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave what happens within, between two steps, out of the next one's time and peak memory."""
         yield
         self._restart()
 
-    def lap(self, step: Step) -> dict[str, Any]:
+    def measure(self, step: Step) -> Metrics:
+        """Return the speed and memory of the step that has just ended, and start timing the next."""
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
         seconds, tokens = time.perf_counter() - self._started, int(step.lengths.sum())

@@ -1,21 +1,22 @@
-"""What a run shows while it goes: a bar in a terminal, and a line a step in a log."""
+"""What a run shows while it trains: a bar in a terminal, and a line a step in a log."""
 
 import contextlib
 import datetime
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from longctx.training.reporting.metrics import Metrics
 
 STDOUT, STDERR = 1, 2
 
 
 @contextlib.contextmanager
 def unless_closed(descriptor: int = STDOUT) -> Iterator[None]:
-    """Let the run outlive whatever shows its output. A hang-up takes the terminal away, and Ctrl-C also ends `tee`."""
+    """Discard further output if the stream has closed. A hang-up takes the terminal away, and Ctrl-C ends `tee`."""
     try:
         yield
     except OSError:
@@ -25,11 +26,12 @@ def unless_closed(descriptor: int = STDOUT) -> Iterator[None]:
 
 @unless_closed()
 def say(line: str) -> None:
+    """Print a line, unless nobody is left to read it."""
     print(line, flush=True)
 
 
 @contextlib.contextmanager
-def progress_display(total: int, enabled: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
+def progress_display(total: int, enabled: bool) -> Iterator[Callable[[Metrics], None]]:
     """Yield the function that shows a step's metrics."""
     console = Console()
     as_bar = enabled and console.is_terminal
@@ -38,7 +40,7 @@ def progress_display(total: int, enabled: bool) -> Iterator[Callable[[dict[str, 
     durations: list[float] = []
 
     @unless_closed()
-    def show(metrics: dict[str, Any]) -> None:
+    def show(metrics: Metrics) -> None:
         durations.append(metrics["seconds"])
         recent = durations[1:][-20:] or durations  # the first step also compiles kernels
         line = _line(metrics, total, sum(recent) / len(recent))
@@ -57,7 +59,7 @@ def progress_display(total: int, enabled: bool) -> Iterator[Callable[[dict[str, 
                 bar.stop()
 
 
-def _line(metrics: dict[str, Any], total: int, seconds_per_step: float) -> str:
+def _line(metrics: Metrics, total: int, seconds_per_step: float) -> str:
     left = datetime.timedelta(seconds=round((total - metrics["step"]) * seconds_per_step))
     mfu = "n/a" if metrics["mfu"] is None else f"{metrics['mfu']:.0%}"
     return (

@@ -1,4 +1,4 @@
-"""Agreeing on the engine's settings among a recipe, a launcher and a DeepSpeed file. A contradiction is an error."""
+"""Merging the engine's settings from a recipe, a launcher and a DeepSpeed file. A contradiction is an error."""
 
 import dataclasses
 import importlib.util
@@ -15,16 +15,16 @@ from longctx.errors import UserError
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 
 
-def resolved(recipe: Recipe, planning: bool = False) -> Recipe:
+def resolve_recipe(recipe: Recipe, planning: bool = False) -> Recipe:
     """Return the recipe with what `accelerate launch` and a DeepSpeed file ask for, and no engine or dtype left open.
 
-    A plan is for a machine with a GPU, and with whatever packages the run needs.
+    With `planning`, assume a machine that has a GPU and whatever packages the run needs.
     """
-    recipe = _agreed(recipe, "the launcher", _launcher_keys())
+    recipe = _merge_keys(recipe, "the launcher", _launcher_keys())
     if recipe.deepspeed is not None:
-        recipe = _agreed(recipe, recipe.deepspeed, _deepspeed_keys(recipe.deepspeed))
+        recipe = _merge_keys(recipe, recipe.deepspeed, _deepspeed_keys(recipe.deepspeed))
     default_dtype = "bfloat16" if planning or torch.cuda.is_available() else "float32"
-    recipe = _agreed(recipe, "", {"engine": recipe.engine or "ddp", "dtype": recipe.dtype or default_dtype})
+    recipe = _merge_keys(recipe, "", {"engine": recipe.engine or "ddp", "dtype": recipe.dtype or default_dtype})
     if recipe.offload_parameters and recipe.engine not in ("fsdp", "zero3"):
         raise UserError(f"offload_parameters needs engine fsdp or zero3, not {recipe.engine}")
     if recipe.offload_optimizer and recipe.engine == "ddp":
@@ -40,14 +40,19 @@ def resolved(recipe: Recipe, planning: bool = False) -> Recipe:
     return recipe
 
 
+def zero_stage(recipe: Recipe) -> int:
+    """Return the stage of a recipe whose engine is zero1, zero2 or zero3."""
+    return int(str(recipe.engine).removeprefix("zero"))
+
+
 def deepspeed_settings(recipe: Recipe, processes: int) -> dict[str, Any]:
-    """Return the user's file, if any, with the batch, precision and clipping taken from the recipe."""
+    """Return DeepSpeed's configuration: the user's file, if any, with the recipe's batch, precision and clipping."""
     settings = {} if recipe.deepspeed is None else _read(recipe.deepspeed)
     settings.pop("optimizer", None)
     size, accumulation = recipe.per_device_train_batch_size, recipe.gradient_accumulation_steps
     if settings.setdefault("train_batch_size", batch := size * accumulation * processes) != batch:
         raise UserError(f"{recipe.deepspeed}: train_batch_size is not the recipe's {batch}; make it auto")
-    zero = settings.setdefault("zero_optimization", {}) | {"stage": int(str(recipe.engine)[-1])}
+    zero = settings.setdefault("zero_optimization", {}) | {"stage": zero_stage(recipe)}
     for key, wanted in (("offload_optimizer", recipe.offload_optimizer), ("offload_param", recipe.offload_parameters)):
         if wanted:
             zero.setdefault(key, {"device": "cpu", "pin_memory": torch.cuda.is_available()})
@@ -67,8 +72,8 @@ def deepspeed_settings(recipe: Recipe, processes: int) -> dict[str, Any]:
     }
 
 
-def _agreed(recipe: Recipe, source: str, keys: dict[str, Any]) -> Recipe:
-    """A key that the recipe leaves open takes the source's value. Any other must already have it."""
+def _merge_keys(recipe: Recipe, source: str, keys: dict[str, Any]) -> Recipe:
+    """Return the recipe with the source's value for each key that it leaves open. Any other must agree with it."""
     keys = {name: value for name, value in keys.items() if value is not None}
     if keys.get("dtype") not in (None, "bfloat16", "float32"):
         raise UserError(f"{source} asks for {keys['dtype']}, but dtype is bfloat16 or float32")
@@ -79,33 +84,36 @@ def _agreed(recipe: Recipe, source: str, keys: dict[str, Any]) -> Recipe:
 
 
 def _launcher_keys() -> dict[str, Any]:
-    def told(name: str) -> str | None:
+    """Return the recipe keys that `accelerate launch` has put in the environment."""
+
+    def variable(name: str) -> str | None:
         value = os.environ.get(name, "")
         return None if value.lower() in ("", "auto", "none", "false", "no") else value
 
-    if told("ACCELERATE_USE_MEGATRON_LM") or told("ACCELERATE_USE_PARALLELISM_CONFIG"):
+    if variable("ACCELERATE_USE_MEGATRON_LM") or variable("ACCELERATE_USE_PARALLELISM_CONFIG"):
         raise UserError("the launcher asks for a parallelism of its own; use sequence_parallel_size instead")
-    keys: dict[str, Any] = {"dtype": _PRECISIONS.get(told("ACCELERATE_MIXED_PRECISION") or "")}
-    if accumulation := told("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"):
+    keys: dict[str, Any] = {"dtype": _PRECISIONS.get(variable("ACCELERATE_MIXED_PRECISION") or "")}
+    if accumulation := variable("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"):
         keys["gradient_accumulation_steps"] = int(accumulation)
-    if told("ACCELERATE_USE_FSDP"):
-        if told("FSDP_VERSION") != "2":
+    if variable("ACCELERATE_USE_FSDP"):
+        if variable("FSDP_VERSION") != "2":
             raise UserError("the launcher asks for FSDP1; set fsdp_version 2")
-        keys |= {"engine": "fsdp", "offload_parameters": bool(told("FSDP_OFFLOAD_PARAMS")) or None}
-    if told("ACCELERATE_USE_DEEPSPEED"):
-        keys["deepspeed"] = told("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+        keys |= {"engine": "fsdp", "offload_parameters": bool(variable("FSDP_OFFLOAD_PARAMS")) or None}
+    if variable("ACCELERATE_USE_DEEPSPEED"):
+        keys["deepspeed"] = variable("ACCELERATE_DEEPSPEED_CONFIG_FILE")
         if keys["deepspeed"] is None:
-            keys["engine"] = _zero_engine(told("ACCELERATE_DEEPSPEED_ZERO_STAGE") or 2, "the launcher")
+            keys["engine"] = _zero_engine(variable("ACCELERATE_DEEPSPEED_ZERO_STAGE") or 2, "the launcher")
         for key, part in (("offload_optimizer", "OPTIMIZER"), ("offload_parameters", "PARAM")):
-            if (device := told(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE")) == "nvme":
+            if (device := variable(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE")) == "nvme":
                 raise UserError("the launcher asks for NVMe offload, which needs a DeepSpeed file")
             keys[key] = bool(device) or None
-        if clipping := told("ACCELERATE_GRADIENT_CLIPPING"):
+        if clipping := variable("ACCELERATE_GRADIENT_CLIPPING"):
             keys["max_grad_norm"] = float(clipping)
     return keys
 
 
 def _deepspeed_keys(path: str) -> dict[str, Any]:
+    """Return the recipe keys that a DeepSpeed file sets, and refuse what longctx cannot follow."""
     settings = _read(path)
     optimizer = settings.get("optimizer", {})
     if "scheduler" in settings or optimizer.get("params") or optimizer.get("type", "AdamW").lower() != "adamw":
@@ -123,18 +131,18 @@ def _deepspeed_keys(path: str) -> dict[str, Any]:
         "per_device_train_batch_size": settings.get("train_micro_batch_size_per_gpu"),
         "gradient_accumulation_steps": settings.get("gradient_accumulation_steps"),
         "max_grad_norm": settings.get("gradient_clipping"),
-        **{key: zero[own].get("device", "none") != "none" for key, own in offloads.items() if own in zero},
+        **{key: zero[section].get("device", "none") != "none" for key, section in offloads.items() if section in zero},
     }
 
 
-def _zero_engine(stage: Any, source: str) -> str:
+def _zero_engine(stage: object, source: str) -> str:
     if str(stage) not in ("1", "2", "3"):
         raise UserError(f"{source} asks for ZeRO stage {stage}; use 1, 2 or 3, or engine ddp without DeepSpeed")
     return f"zero{stage}"
 
 
 def _read(path: str) -> dict[str, Any]:
-    """A value of "auto" counts as left out."""
+    """Return a DeepSpeed file's contents, without the values that are "auto"."""
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
         settings = json.loads(text, object_hook=lambda section: {k: v for k, v in section.items() if v != "auto"})

@@ -17,7 +17,7 @@ from longctx.memory.capacity import GIB, GPU_SHARE
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.loading import dry_run, load_model
 from longctx.models.spec import ModelSpec
-from longctx.training.engines.low_bit import LowBit
+from longctx.training.engines.ddp_8bit import Ddp8BitEngine
 from longctx.training.optimizer import build_optimizer
 from longctx.training.plan.fit import fit
 from longctx.training.plan.hardware import Hardware
@@ -26,16 +26,17 @@ from tests.memory.test_recompute import count_calls, loss_of, with_lora
 from tests.parallel.ranks import on_ranks
 from tests.probes import attention_forwards
 from tests.training.runs import (
+    ENGINES,
     ONE_SGD_STEP,
     assert_took_the_large_batchs_step,
     flags,
     labelled_rows,
     read_metrics,
+    run_commands,
     save_model,
     train,
     write_rows,
 )
-from tests.training.test_engines import ENGINES, run_commands
 
 PLANS = [LayerPlan(kept=2), LayerPlan(1, 1, 1, 1), LayerPlan(0, 1, 2, 3), LayerPlan(1, 0, 0, 40)]
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
@@ -168,15 +169,15 @@ def test_updates_far_below_a_bfloat16_step_add_up():
 
 
 def replicas_agree(keys):
-    update = LowBit._update
+    update = Ddp8BitEngine._update
 
     def checked(engine):
         norm = update(engine)
-        first, second = engine.world.gather([p.detach() for p in engine.model.parameters()])
+        first, second = engine.distributed.gather([p.detach() for p in engine.model.parameters()])
         assert all(map(torch.equal, first, second))
         return norm
 
-    LowBit._update = checked
+    Ddp8BitEngine._update = checked
     run_commands([("train", keys | own, None) for own in ({}, {"lora_r": 2, "load_in_4bit": True})])
 
 

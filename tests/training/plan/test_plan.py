@@ -230,7 +230,7 @@ def test_training_plans_for_what_the_fullest_gpu_has_free(monkeypatch):
             monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=answer))
         world = mock.Mock(device=torch.device("cuda", 0))
         world.gather = lambda own: [own, own._replace(gpu_bytes=free_elsewhere * GIB)]
-        return TrainingPlan(dataclasses.replace(recipe, host_memory_gib=128), config, model).agreed(world)
+        return TrainingPlan(dataclasses.replace(recipe, host_memory_gib=128), config, model).for_all_ranks(world)
 
     assert [agreed(80, 80), agreed(60, 80), agreed(80, 36)] == list(wanted.values())
 

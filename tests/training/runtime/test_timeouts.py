@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 
 from longctx import atomic
+from longctx._compat.distributed import get_timeout, set_timeout
 from longctx.cli import main
-from longctx.parallel.groups import Groups, _default_timeout
+from longctx.parallel.groups import Groups
 from longctx.recipe_files import load_recipe
 from longctx.training import loop
 from longctx.training.checkpoint import format as checkpoint_format
-from longctx.training.engines import Ddp, Engine, Fsdp
-from longctx.training.engines.zero import Zero
+from longctx.training.engines import DdpEngine, Engine, FsdpEngine, ZeroEngine
 from longctx.training.run_folder import RunFolder
-from longctx.training.runtime.distributed import World
 from tests.parallel.ranks import in_processes, on_ranks
 from tests.training.runs import flags, labelled_rows, save_model, write_rows
 
@@ -46,13 +45,12 @@ def delayed(owner, name, seconds):
 
 def with_slow_disks(keys, everywhere):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(World, "leave"))
         assert main(["train", *flags(**keys | {"ddp_timeout": 200, "output_dir": f"{keys['output_dir']}-warm"})]) == 0
-        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=TIMEOUT))
+        set_timeout(dist.group.WORLD, datetime.timedelta(seconds=TIMEOUT))
         places = [(RunFolder, "finish")]
         if everywhere:
             places += [(loop, "training_data"), (checkpoint_format, "write_tensors"), (atomic, "remove_leftovers")]
-            places += [(engine, "_load") for engine in (Ddp, Fsdp, Zero)]
+            places += [(engine, "_load") for engine in (DdpEngine, FsdpEngine, ZeroEngine)]
         for place in places if dist.get_rank() == 0 else ():
             stack.enter_context(delayed(*place, TIMEOUT + 1))
         assert main(["train", *flags(**keys)]) == 0
@@ -93,9 +91,9 @@ def test_sequence_parallel_groups_take_the_time_out_of_the_users_own_group():
 def nccls_timeout(_, folder):
     minute = datetime.timedelta(minutes=1)
     dist.init_process_group("nccl", f"file://{folder}/store", minute, world_size=1, rank=0)
-    assert _default_timeout() == minute
-    World._set_timeout(None, 2 * minute)
-    assert _default_timeout() == 2 * minute
+    assert get_timeout() == minute
+    set_timeout(dist.group.WORLD, 2 * minute)
+    assert get_timeout() == 2 * minute
     dist.destroy_process_group()
 
 

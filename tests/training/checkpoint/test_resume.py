@@ -15,19 +15,16 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 from longctx import atomic
 from longctx.cli import main
 from longctx.training.checkpoint import format as checkpoint_format
 from longctx.training.engines import Engine
 from longctx.training.runtime import stopping
-from longctx.training.runtime.distributed import World
 from longctx_kernels import runtime
 from tests.parallel.ranks import in_processes, on_ranks
+from tests.training.resuming import assert_same_run, checkpoints, run, unbroken
 from tests.training.runs import flags, labelled_rows, read_metrics, save_model, write_rows
-
-EXACT = ("step", "epoch", "tokens", "target_tokens", "learning_rate", "loss", "grad_norm")
 
 
 @pytest.fixture
@@ -41,42 +38,8 @@ def keys(tmp_path):
     }  # fmt: skip
 
 
-def run(keys, signal_in_step=None, number=signal.SIGUSR1, **changes):
-    take = Engine.take
-
-    def signalling(engine, step, learning_rate):
-        if step.number == signal_in_step and engine.world.rank == engine.world.size - 1:
-            os.kill(os.getpid(), number)
-        return take(engine, step, learning_rate)
-
-    with mock.patch.object(Engine, "take", signalling):
-        return main(["train", *flags(**keys | changes)])
-
-
-def unbroken(keys, **changes):
-    folder = keys["output_dir"].with_name("unbroken")
-    assert run(keys, output_dir=folder, **changes) == 0
-    return folder
-
-
-def assert_same_run(got, want, tolerance=0.0):
-    tolerance = max(tolerance, 1e-3 * torch.cuda.is_available())  # a GPU's sums have no fixed order
-    for name in EXACT:
-        values = [[step[name] for step in read_metrics(folder)] for folder in (got, want)]
-        assert values[0] == pytest.approx(values[1], rel=tolerance, abs=0), name
-    weights = [load_file(folder / "final/model.safetensors") for folder in (got, want)]
-    # AdamW turns rounding in a gradient that should be zero, as the keys' bias has, into whole steps.
-    weights = [{name: w for name, w in each.items() if not (tolerance and "bias" in name)} for each in weights]
-    torch.testing.assert_close(*weights, atol=10 * tolerance, rtol=0)
-    assert not (got / "UNFINISHED").exists()
-
-
-def checkpoints(keys):
-    return sorted(int(path.name.split("-")[1]) for path in keys["output_dir"].glob("checkpoint-*"))
-
-
 @pytest.mark.parametrize("changes", [{}, {"lora_r": 2, "lora_dropout": 0.3}, {"dtype": "bfloat16"}, {"optim": "sgd"}])
-def test_signals_save_and_the_same_command_goes_on(keys, changes):
+def test_signals_save_and_the_same_command_resumes(keys, changes):
     keys |= changes
     assert (run(keys, 2), checkpoints(keys)) == (0, [2])
     assert (run(keys, 5, signal.SIGTERM), checkpoints(keys)) == (143, [2, 5])
@@ -86,9 +49,9 @@ def test_signals_save_and_the_same_command_goes_on(keys, changes):
 
 
 def in_one_group(commands):
-    with mock.patch.object(World, "leave"):
-        for keys, signal_in_step in commands:
-            assert run(keys, signal_in_step) == 0
+    for keys, signal_in_step in commands:
+        assert run(keys, signal_in_step) == 0
+        if dist.is_initialized():
             dist.barrier()
 
 
@@ -206,7 +169,7 @@ def test_a_damaged_checkpoint_is_set_aside(keys, capsys, name, damage):
     assert run(keys) == 0
     printed = capsys.readouterr()
     assert f"{name} is damaged" in printed.err
-    assert "Going on from " + str(keys["output_dir"] / "checkpoint-3") in printed.out
+    assert "Resuming from " + str(keys["output_dir"] / "checkpoint-3") in printed.out
     assert len(list(keys["output_dir"].glob("damaged-checkpoint-5*"))) == 1
     assert_same_run(keys["output_dir"], unbroken(keys))
 
@@ -285,7 +248,7 @@ def test_changes_that_are_harmless_or_asked_for(keys, tmp_path):
     assert [step["learning_rate"] for step in read_metrics(keys["output_dir"])[2:]] == [1e-2] * 2 + [1e-3] * 4
 
 
-def test_a_named_checkpoint_starts_a_branch_that_then_goes_on_by_itself(keys):
+def test_a_named_checkpoint_starts_a_branch_that_then_resumes_by_itself(keys):
     source = unbroken(keys, save_steps=3)
     keys |= {"resume_from_checkpoint": source / "checkpoint-3"}
     assert run(keys, 5) == 0
@@ -319,27 +282,27 @@ def test_going_back_twice_and_extending_a_finished_run(keys):
 
 
 def test_a_run_that_finished_while_another_was_starting_is_kept(keys, capsys):
-    take, others = Engine.take, [keys | {"max_steps": 2}]
+    train_step, others = Engine.train_step, [keys | {"max_steps": 2}]
 
-    def after_another_run(engine, step, learning_rate):
+    def after_another_run(engine, step, objective, learning_rate):
         if others:
             assert run(others.pop()) == 0
-        return take(engine, step, learning_rate)
+        return train_step(engine, step, objective, learning_rate)
 
-    with mock.patch.object(Engine, "take", after_another_run):
+    with mock.patch.object(Engine, "train_step", after_another_run):
         assert (run(keys), len(read_metrics(keys["output_dir"]))) == (1, 2)
     assert "since this one started" in capsys.readouterr().err
 
 
 def test_two_runs_cannot_share_a_folder(keys, capsys):
-    take, second = Engine.take, []
+    train_step, second = Engine.train_step, []
 
-    def with_a_second_run(engine, step, learning_rate):
+    def with_a_second_run(engine, step, objective, learning_rate):
         if step.number == 2:
             second.append(main(["train", *flags(**keys)]))
-        return take(engine, step, learning_rate)
+        return train_step(engine, step, objective, learning_rate)
 
-    with mock.patch.object(Engine, "take", with_a_second_run):
+    with mock.patch.object(Engine, "train_step", with_a_second_run):
         assert (run(keys), second) == (0, [1])
     assert "another process is training" in capsys.readouterr().err
 

@@ -11,13 +11,13 @@ from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 
 from longctx.config import Recipe
 from longctx.errors import UserError
-from longctx.training.runtime.settings import deepspeed_settings, resolved
+from longctx.training.runtime.settings import deepspeed_settings, resolve_recipe
 
-RECIPES = Path(__file__).parents[2] / "recipes"
+RECIPES = Path(__file__).parents[3] / "recipes"
 
 
 def resolve(**keys):
-    return resolved(Recipe(model_name_or_path="m", **keys))
+    return resolve_recipe(Recipe(model_name_or_path="m", **keys))
 
 
 def launched_with(name, *options):

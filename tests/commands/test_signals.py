@@ -12,21 +12,21 @@ import psutil
 import pytest
 
 from tests.parallel.ranks import in_processes
+from tests.training.resuming import assert_same_run, checkpoints, run, unbroken
 from tests.training.runs import flags, labelled_rows, read_metrics, save_model, write_rows
-from tests.training.test_resume import assert_same_run, checkpoints, run, unbroken
 
 # Every Python process of the command imports it. From step 2 on, a step waits for as long as the file `hold` exists.
 HOLDING = """
 import os, sys, time
 if "RANK" in os.environ or os.environ.get("ALONE"):
     from longctx.training.engines import Engine
-    take = Engine.take
-    def holding(engine, step, learning_rate):
+    train_step = Engine.train_step
+    def holding(engine, step, objective, learning_rate):
         while step.number > 1 and os.path.exists("hold"):
-            open(f"held-{engine.world.rank}", "w").close()
+            open(f"held-{engine.distributed.rank}", "w").close()
             time.sleep(0.05)
-        return take(engine, step, learning_rate)
-    Engine.take = holding
+        return train_step(engine, step, objective, learning_rate)
+    Engine.train_step = holding
 """
 
 
@@ -58,15 +58,15 @@ def twice_while_no_handler_can_run(_):
     import ctypes
     import threading
 
-    from longctx.training.runtime.stopping import Signals
+    from longctx.commands.signals import SignalCatcher
 
     def press():
         for _ in range(2):
             time.sleep(0.3)
             signal.pthread_kill(threading.get_ident(), signal.SIGINT)
 
-    with Signals() as signals:
-        signals.catch_endings(announce=False)
+    with SignalCatcher() as signals:
+        signals.catch_terminating(announce=False)
         threading.Thread(target=press).start()
         ctypes.CDLL(None).sleep(60)  # as in a long backward pass
 

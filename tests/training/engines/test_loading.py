@@ -13,8 +13,9 @@ from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.models.spec import describe_model
 from longctx.training.engines import engine_class
-from longctx.training.runtime.distributed import World
-from longctx.training.runtime.settings import resolved
+from longctx.training.runtime.distributed import DistributedContext
+from longctx.training.runtime.hooks import ProcessHooks
+from longctx.training.runtime.settings import resolve_recipe
 from tests.hf.models import assert_same_gradients, tiny_model
 from tests.parallel.ranks import on_ranks
 from tests.training.runs import save_model
@@ -25,9 +26,11 @@ LARGE = {"hidden_size": 256, "intermediate_size": 4096, "moe_intermediate_size":
 
 
 def loaded(folder, engine, **keys):
-    recipe = resolved(Recipe(model_name_or_path=str(folder), engine=engine, max_length=64, dtype="float32", **keys))
+    recipe = resolve_recipe(
+        Recipe(model_name_or_path=str(folder), engine=engine, max_length=64, dtype="float32", **keys)
+    )
     recipe, spec = describe_model(recipe)
-    return engine_class(recipe)(recipe, spec, World(recipe, spec.config))
+    return engine_class(recipe)(recipe, spec, DistributedContext(recipe, spec.config, ProcessHooks()))
 
 
 @contextlib.contextmanager

@@ -1,9 +1,5 @@
 """Each engine, on gloo ranks, takes the step that the stock model takes in one process on each document alone."""
 
-import faulthandler
-import os
-import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,34 +9,21 @@ from transformers import AutoModelForCausalLM
 
 from longctx.cli import main
 from longctx.training.engines import Engine
-from longctx.training.runtime.distributed import World
 from longctx_kernels import runtime
 from tests.hf.models import assert_same_gradients, tiny_model
 from tests.parallel.ranks import in_processes, on_ranks
-from tests.probes import attention_forwards
 from tests.training.runs import (
+    ENGINES,
     ONE_SGD_STEP,
     assert_took_the_large_batchs_step,
     flags,
     labelled_rows,
     read_metrics,
+    run_commands,
     save_model,
     weights_moved,
     write_rows,
 )
-
-ENGINES = ["ddp", "fsdp", pytest.param("zero1", marks=pytest.mark.slow), "zero2", "zero3"]
-
-
-def run_commands(commands):
-    """Several runs in one group of ranks, as under a launcher."""
-    with mock.patch.object(World, "leave"):
-        for command, keys, forwards_expected in commands:
-            with attention_forwards() as forwards:
-                assert main([command, *flags(**{"max_length": 64, "dtype": "float32"} | keys)]) == 0
-            assert forwards_expected in (None, len(forwards))
-            if dist.is_initialized():
-                dist.barrier()
 
 
 @pytest.fixture
@@ -130,14 +113,20 @@ def alone(_, engine, keys, tmp_path):
     """With no launcher: over NCCL on a GPU, and over gloo on a CPU."""
     runtime.INTERPRETED = False
     keys |= {"engine": engine, "dtype": "bfloat16"}
-    run_commands([("check", keys, None), ("train", keys | {"output_dir": tmp_path / engine}, None)])
-    assert dist.get_backend() == ("nccl" if torch.cuda.is_available() else "gloo")
+    backends, destroy = [], dist.destroy_process_group
+
+    def noting_the_backend():
+        backends.append(dist.get_backend())
+        destroy()
+
+    with mock.patch.object(dist, "destroy_process_group", noting_the_backend):
+        run_commands([("check", keys, None), ("train", keys | {"output_dir": tmp_path / engine}, None)])
+    assert backends == ["nccl" if torch.cuda.is_available() else "gloo"] * 2
     plain = {name: value for name, value in keys.items() if not name.startswith("offload")}
     run_commands([("train", plain | {"engine": "ddp", "output_dir": tmp_path / "ddp"}, None)])
     for name in ("loss", "grad_norm"):
         want, got = ([step[name] for step in read_metrics(tmp_path / run)] for run in ("ddp", engine))
         assert got == pytest.approx(want, rel=0.03)
-    dist.destroy_process_group()
 
 
 @pytest.fixture
@@ -174,38 +163,6 @@ def test_check_fails_when_the_gradient_is_wrong(base, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "attention backend" in printed.out
     assert "the check failed" in printed.err
-
-
-def leave_with_a_collective_under_way(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-    time.sleep(rank / 2)
-    dist.all_reduce(torch.ones(3), async_op=True)
-    World.leave(None)
-    faulthandler.dump_traceback_later(20, exit=True)
-    del model
-    time.sleep(1)
-    Path(folder, f"{rank}.done").touch()
-
-
-def test_freeing_ddp_after_leaving_does_not_hang(tmp_path):
-    in_processes(2, leave_with_a_collective_under_way, tmp_path)
-    assert len(list(tmp_path.glob("*.done"))) == 2
-
-
-def second_rank_fails(keys, folder):
-    with Path(folder, f"{dist.get_rank()}.log").open("w") as log:
-        os.dup2(log.fileno(), 2)
-    if dist.get_rank() == 1:
-        Engine._backward = mock.Mock(side_effect=OSError("the disk is full"))
-    raise SystemExit(main(["train", *flags(**keys)]))
-
-
-def test_when_one_rank_fails_all_exit_with_its_message(tmp_path, base):
-    with pytest.raises(torch.multiprocessing.ProcessExitedException):
-        on_ranks(3, second_rank_fails, base | {"max_length": 64, "output_dir": tmp_path / "run"}, tmp_path)
-    assert "the disk is full" in (tmp_path / "1.log").read_text()
-    assert all("rank 1 failed: the disk is full" in (tmp_path / f"{rank}.log").read_text() for rank in (0, 2))
 
 
 def test_one_ranks_long_document_does_not_change_anothers_dynamic_rope(tmp_path, base):

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from longctx.cli import main
 from longctx.errors import UserError
 from longctx.training.engines import Engine
-from longctx.training.runtime.distributed import World
 from tests.parallel.ranks import on_ranks
 from tests.training.runs import flags, labelled_rows, save_model, write_rows
 
@@ -20,17 +19,17 @@ def gather(keys, folder):
     def gathering(engine):
         check_finite(engine)
         weights = dict(engine.trained_weights()), dict(engine.frozen_weights())
-        if engine.world.is_main:
+        if engine.distributed.is_main:
             torch.save(weights, folder / "gathered.pt")
         shard = next(shard for shard in engine._master_shards() if shard.numel()).data.view(-1)
         first = shard[0].item()
-        if engine.world.rank == 1:
+        if engine.distributed.rank == 1:
             shard[0] = torch.nan
         with pytest.raises(UserError, match="not finite"):
             check_finite(engine)
         shard[0] = first
 
-    with mock.patch.object(World, "leave"), mock.patch.object(Engine, "check_finite", gathering):
+    with mock.patch.object(Engine, "check_finite", gathering):
         assert main(["train", *flags(**keys)]) == 0
 
 

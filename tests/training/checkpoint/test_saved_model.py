@@ -22,10 +22,18 @@ from tests.models.published import (
     stored,
 )
 from tests.parallel.ranks import on_ranks
-from tests.training.runs import flags, labelled_rows, one_large_batch, read_metrics, save_model, train, write_rows
-from tests.training.test_engines import run_commands
+from tests.training.runs import (
+    flags,
+    labelled_rows,
+    one_large_batch,
+    read_metrics,
+    run_commands,
+    save_model,
+    train,
+    write_rows,
+)
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture

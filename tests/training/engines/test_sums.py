@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from longctx.cli import main
 from longctx.training.engines import Engine
-from longctx.training.engines.low_bit import LowBit, sum_stochastically
-from longctx.training.runtime.distributed import World
+from longctx.training.engines.ddp_8bit import Ddp8BitEngine, sum_stochastically
 from longctx_kernels import runtime
 from tests.parallel.ranks import in_processes, on_ranks
 from tests.training.runs import flags, labelled_rows, save_model, write_rows
@@ -25,12 +24,12 @@ def flat(named):
 
 def gradient(keys, folder, name, rows, **changes):
     """Take one step on the rows, one in each micro-batch, and return its gradient. It is empty on all ranks but one."""
-    take, update, found = Engine.take, LowBit._update, []
+    train_step, update, found = Engine.train_step, Ddp8BitEngine._update, []
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
-    def by_sgd(engine, step, learning_rate):
+    def by_sgd(engine, step, objective, learning_rate):
         before = flat(engine.trained_weights())
-        metrics = take(engine, step, learning_rate)
+        metrics = train_step(engine, step, objective, learning_rate)
         found.append((before - flat(engine.trained_weights())) / learning_rate)
         return metrics
 
@@ -41,9 +40,8 @@ def gradient(keys, folder, name, rows, **changes):
     keys = keys | {"dataset": write_rows(folder / f"{name}-{rank}.jsonl", rows), "output_dir": folder / name}
     keys |= {"gradient_accumulation_steps": len(rows) // ranks} | changes
     with (
-        mock.patch.object(World, "leave"),
-        mock.patch.object(Engine, "take", by_sgd),
-        mock.patch.object(LowBit, "_update", before_the_update),
+        mock.patch.object(Engine, "train_step", by_sgd),
+        mock.patch.object(Ddp8BitEngine, "_update", before_the_update),
     ):
         assert main(["train", *flags(**keys)]) == 0
     return found[0]

@@ -1,0 +1,51 @@
+"""Every edit that the commands make to the environment."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator
+
+from longctx.config import Recipe
+
+# What these ask for is in the resolved recipe. accelerate must not also act on it.
+_READ_INTO_RECIPE = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
+
+
+def set_library_defaults() -> None:
+    """Set the variables that libraries read when they are imported, unless the user has."""
+    # Long rows of varying length fragment the default allocator.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not sys.stderr.isatty():  # the libraries' bars would only litter a log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+@contextlib.contextmanager
+def rank_environment(recipe: Recipe) -> Iterator[None]:
+    """Give this process, within the block, the variables that a rank of a resolved recipe needs."""
+    changes: dict[str, str | None] = dict.fromkeys(_READ_INTO_RECIPE)
+    if recipe.engine != "ddp" and "WORLD_SIZE" not in os.environ:  # FSDP2 and DeepSpeed need a group even alone
+        changes |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+        changes |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    before = {name: os.environ.get(name) for name in changes}
+    _update(changes)
+    try:
+        yield
+    finally:
+        _update(before)
+
+
+def _update(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
