@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -32,6 +32,15 @@ from longctx.training.runtime.distributed import DistributedContext
 from longctx.training.runtime.hooks import ProcessHooks
 from longctx.training.runtime.settings import resolve_recipe
 from longctx.training.scoring import EngineScorer
+
+
+class _Subject(NamedTuple):
+    """The model to evaluate."""
+
+    recipe: Recipe
+    spec: ModelSpec
+    label: str  # what the results call it
+    folder_name: str  # under eval/
 
 
 def evaluate(recipe: Recipe, flags: Container[str], hooks: ProcessHooks) -> None:
@@ -67,18 +76,15 @@ def evaluate(recipe: Recipe, flags: Container[str], hooks: ProcessHooks) -> None
             distributed.barrier()
 
 
-def _choose_model(
-    recipe: Recipe, flags: Container[str], folder: Path, stack: contextlib.ExitStack
-) -> tuple[Recipe, ModelSpec, str, str]:
-    """Return the recipe and the model to evaluate, what to call that model, and its folder's name under `eval/`."""
+def _choose_model(recipe: Recipe, flags: Container[str], folder: Path, stack: contextlib.ExitStack) -> _Subject:
+    """Return a named checkpoint, or else the run's `final/` unless a flag names a model, or else the recipe's model."""
     label, named = recipe.model_name_or_path, "model_name_or_path" in flags
-    as_trained = _with_defaults(
-        recipe, "random_init", *(key for key in _keys("rope_", "chat_template") if key not in flags)
-    )
+    saved_with_model = [key for key in _keys("rope_", "chat_template") if key not in flags]
+    as_trained = _with_defaults(recipe, "random_init", *saved_with_model)
     if checkpoint := _named_checkpoint(recipe, flags, folder):
         base = label if named and label != str(recipe.resume_from_checkpoint) and not is_checkpoint(label) else None
         exporter, trained = stack.enter_context(open_checkpoint(checkpoint, base, recipe.trust_remote_code))
-        return *_as_exported(as_trained, exporter, trained, stack), str(checkpoint), checkpoint.resolve().name
+        return _Subject(*_as_exported(as_trained, exporter, trained, stack), str(checkpoint), checkpoint.resolve().name)
     if not named and (folder / UNFINISHED).exists():
         raise UserError(
             f"the run in {folder} is unfinished; finish it, evaluate its newest checkpoint with "
@@ -86,18 +92,16 @@ def _choose_model(
         )
     if not named and (folder / FINAL).is_dir():
         final = dataclasses.replace(as_trained, model_name_or_path=str(folder / FINAL))
-        return *describe_model(final, may_exceed=True), final.model_name_or_path, FINAL
+        return _Subject(*describe_model(final, may_exceed=True), final.model_name_or_path, FINAL)
     with_adapter, spec = describe_model(recipe, may_exceed=True)
     if spec.adapter is None:
-        return recipe, spec, label, "base"
+        return _Subject(recipe, spec, label, "base")
+    # An adapter is evaluated as it would be exported: merged into its base.
     tokenizer, no_data = load_tokenizer(with_adapter, spec), np.empty(0, int)
     spec = with_vocabulary(with_adapter, spec, choose_vocabulary(with_adapter, spec, tokenizer, no_data, no_data))
     exporter = Exporter.prepare(with_adapter, spec, tokenizer, [], {})
-    return (
-        *_as_exported(_with_defaults(recipe, "rope_"), exporter, adapter_weights(with_adapter, spec), stack),
-        label,
-        "base",
-    )
+    merged = _as_exported(_with_defaults(recipe, "rope_"), exporter, adapter_weights(with_adapter, spec), stack)
+    return _Subject(*merged, label, "base")
 
 
 def _named_checkpoint(recipe: Recipe, flags: Container[str], folder: Path) -> Path | None:

@@ -14,8 +14,9 @@ from longctx.models.export.exporter import Exporter
 from longctx.models.flops import ModelFlops
 from longctx.models.loading import dry_run
 from longctx.models.spec import describe_model
-from longctx.training.checkpoint.compatibility import pins_to_resume, run_identity
+from longctx.training.checkpoint.compatibility import run_identity
 from longctx.training.checkpoint.manager import CheckpointManager
+from longctx.training.checkpoint.request import pins_to_resume
 from longctx.training.engines import Engine, engine_class
 from longctx.training.export import export_from_engine
 from longctx.training.inputs import find_data, load_encoder, training_data
@@ -56,7 +57,7 @@ def train(recipe: Recipe, hooks: ProcessHooks | None = None) -> TrainResult:
     recipe, hooks = resolve_recipe(recipe), hooks or ProcessHooks()
     policy = SaveAndStopPolicy(recipe, hooks)
     with RunFolder(recipe) as folder, Trackers(recipe) as trackers:
-        found, held_out = find_data(recipe, pins_to_resume(recipe, folder.checkpoints().values(), folder.is_unfinished))
+        found, held_out = find_data(recipe, pins_to_resume(recipe, folder))
         recipe, spec = describe_model(recipe)
         meta_model = dry_run(recipe, spec)
         flops, plan = ModelFlops(ModelInfo.of(meta_model)), TrainingPlan(recipe, spec, meta_model)

@@ -10,10 +10,9 @@ from transformers import PreTrainedConfig
 
 from longctx.config import Recipe
 from longctx.data.documents import DATA_VERSION
-from longctx.data.sources import Files, Hub, Pins
+from longctx.data.sources import Files, Hub
 from longctx.data.steps import Steps
 from longctx.errors import UserError
-from longctx.training.checkpoint.format import read_manifest
 from longctx_kernels.runtime import say_once
 
 # Keys that a resumed run can never change, and keys that it can with allow_recipe_change.
@@ -56,23 +55,6 @@ def is_same_run(then: Identity, now: Identity) -> bool:
     then = _UNRECORDED | then
     free = {"data_version", "hub_revisions", *(("data", "steps") if _reads_differently(then) else ())}
     return all(then[name] == now[name] for name in now.keys() - free)
-
-
-def pins_to_resume(recipe: Recipe, checkpoints: Iterable[Path], is_unfinished: bool) -> Pins:
-    """Return the commits at which the run that this command will resume read its datasets on the Hub.
-
-    `checkpoints` are those in output_dir, the newest first.
-    """
-    choice = recipe.resume_from_checkpoint
-    named = [Path(choice).expanduser()] if isinstance(choice, str) else []
-    overwrites = recipe.overwrite_output_dir and choice is not True
-    start = {"resume_from_checkpoint": choice, "overwrite_output_dir": recipe.overwrite_output_dir}
-    candidates = [] if choice is False or (overwrites and not is_unfinished) else list(checkpoints)
-    for folder in (*candidates, *named):
-        manifest = read_manifest(folder)
-        if manifest and (folder in named or not (named or overwrites) or manifest["start"] == start):
-            return manifest["identity"].get("hub_revisions", {})
-    return {}
 
 
 def refuse_changes(folder: Path, step: int, then: Identity, now: Identity, recipe: Recipe) -> None:

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint to resume from, and saving new ones. Unless it says otherwise, all ranks call a method."""
+"""Choosing the checkpoint to resume from, and saving new ones. All ranks call a method unless it says otherwise."""
 
 import sys
 import uuid
@@ -14,7 +14,8 @@ from longctx.models.vocabulary import Vocabulary
 from longctx.ownership import MANIFEST, METRICS, MODEL_FILES
 from longctx.training.checkpoint import format as files
 from longctx.training.checkpoint.compatibility import Identity, is_same_run, refuse_changes
-from longctx.training.checkpoint.saved_model import current_name, has_same_base, model_record, recorded_vocabulary
+from longctx.training.checkpoint.request import StartRequest
+from longctx.training.checkpoint.saved_model import has_same_base, model_record, recorded_vocabulary, weight_renamer
 from longctx.training.engines import Engine
 from longctx.training.reporting.progress import say
 from longctx.training.run_folder import RunFolder
@@ -31,6 +32,7 @@ class CheckpointManager:
 
     def __init__(self, recipe: Recipe, run: RunFolder, distributed: DistributedContext, identity: Identity) -> None:
         self._recipe, self._run, self._distributed, self._identity = recipe, run, distributed, identity
+        self._request = StartRequest.of(recipe)
         self._damaged: list[Path] = []
         self._model: dict[str, Any] | None = None  # made when it is first needed, as it may read the whole base
         self._resume = self._choose()
@@ -48,7 +50,7 @@ class CheckpointManager:
         """Load the checkpoint that the run resumes from, if there is one, into the engine."""
         if self._resume is None:
             return
-        (folder, manifest), rename = self._resume, current_name(engine.model)
+        (folder, manifest), rename = self._resume, weight_renamer(engine.model)
         with files.SavedTensors(folder, manifest, rename) as saved:
             saved.require(engine.state_shapes())
             if not has_same_base(manifest, engine.spec, lambda: iter(engine.frozen_checksums)):
@@ -67,9 +69,8 @@ class CheckpointManager:
         self._run.lock()
         metrics = (self._resume.folder / METRICS).read_bytes() if self._resume else b""
         # A checkpoint that was set aside is of another branch than those that now have the plain names.
-        same_branch = (
-            self._resume and self._resume.folder.resolve() == self._run.checkpoint(self.resumed_step).resolve()
-        )
+        plain_name = self._run.checkpoint(self.resumed_step)
+        same_branch = self._resume and self._resume.folder.resolve() == plain_name.resolve()
         for step, folder in self._run.checkpoints().items():
             if folder in self._damaged or not (folder / MANIFEST).exists():
                 _set_aside(folder, "damaged")
@@ -87,23 +88,22 @@ class CheckpointManager:
         manifest = {
             "step": step,
             "run_id": self.run_id,
-            "start": self._how_started(),
+            "start": self._request._asdict(),
             "identity": self._identity,
             "model": self._model,
             "frozen_checksum": engine.frozen_checksums[0],
             "updates": engine.update_counts(step),
         }
+        partial = atomic.partial(folder)
         try:
             with atomic.replacing(folder, record=False) if distributed.is_main else atomic.naming(folder):
                 distributed.barrier()
-                local = files.write_tensors(atomic.partial(folder), distributed.rank, engine.local_state())
+                local = files.write_tensors(partial, distributed.rank, engine.local_state())
                 entries = {name: entry for part in distributed.gather(local) for name, entry in part.items()}
                 if distributed.is_main:
-                    entries |= files.write_file(
-                        atomic.partial(folder) / METRICS, (self._run.path / METRICS).read_bytes()
-                    )
-                    entries |= files.write_file(atomic.partial(folder) / MODEL_FILES, exporter.files)
-                    files.write_manifest(atomic.partial(folder), manifest | {"files": entries})
+                    entries |= files.write_file(partial / METRICS, (self._run.path / METRICS).read_bytes())
+                    entries |= files.write_file(partial / MODEL_FILES, exporter.files)
+                    files.write_manifest(partial, manifest | {"files": entries})
         except atomic.WriteError as error:
             raise UserError(f"{error}. The checkpoints before it are whole") from None
         if distributed.is_main and self._recipe.save_total_limit:
@@ -113,19 +113,14 @@ class CheckpointManager:
 
     def _choose(self) -> _ResumePoint | None:
         """Return the newest whole checkpoint that this command may resume from, or None to start afresh."""
-        choice, run = self._recipe.resume_from_checkpoint, self._run
-        candidates = list(run.checkpoints().values())
-        overwrites = self._recipe.overwrite_output_dir and choice is not True
-        if overwrites and (choice is False or not run.is_unfinished):
-            candidates = []
+        request, run = self._request, self._run
+        choice, named, candidates = request.resume_from_checkpoint, request.named_checkpoint, request.candidates(run)
         if choice is False and candidates:
             raise UserError(f"{run.path} holds checkpoints; to start afresh there, add --overwrite_output_dir")
-        named = Path(choice).expanduser() if isinstance(choice, str) else None
         for folder in candidates:
             manifest = files.read_manifest(folder)
-            # A command that says where to start resumes from its own newest checkpoint when it is run again.
-            if (named or overwrites) and manifest and not self._is_by_this_command(manifest):
-                if named and not overwrites and named.resolve().parent != run.path.resolve():
+            if request.is_explicit and manifest and not self._is_by_this_command(manifest):
+                if named and not request.replaces_run and named.resolve().parent != run.path.resolve():
                     raise UserError(f"{run.path} holds another run's checkpoints; add --overwrite_output_dir")
             elif damaged := self._damaged_file(folder, manifest):
                 self._damaged.append(folder)
@@ -141,19 +136,14 @@ class CheckpointManager:
             raise UserError(f"resume_from_checkpoint is true, but {run.path} has no whole checkpoint to resume from")
         return None
 
-    def _how_started(self) -> dict[str, Any]:
-        return {name: getattr(self._recipe, name) for name in ("resume_from_checkpoint", "overwrite_output_dir")}
-
     def _is_by_this_command(self, manifest: files.Manifest) -> bool:
-        return manifest["start"] == self._how_started() and is_same_run(manifest["identity"], self._identity)
+        return self._request.wrote(manifest) and is_same_run(manifest["identity"], self._identity)
 
     def _damaged_file(self, folder: Path, manifest: files.Manifest | None) -> str | None:
         """Return the name of a damaged or missing file, if there is one. Each rank checks a share of them."""
-        distributed = self._distributed
-        damaged = (
-            files.damaged_file(folder, manifest, distributed.rank, distributed.world_size) if manifest else MANIFEST
-        )
-        return next(filter(None, distributed.gather(damaged)), None)
+        rank, ranks = self._distributed.rank, self._distributed.world_size
+        damaged = files.damaged_file(folder, manifest, rank, ranks) if manifest else MANIFEST
+        return next(filter(None, self._distributed.gather(damaged)), None)
 
 
 def _discard(folder: Path) -> None:

@@ -57,7 +57,7 @@ def recorded_vocabulary(manifest: files.Manifest, spec: ModelSpec) -> Vocabulary
     return Vocabulary(record["vocab_size"], TokenRows(**{key: tuple(ids) for key, ids in record["token_rows"].items()}))
 
 
-def current_name(model: TrainableModel) -> Callable[[str], str]:
+def weight_renamer(model: TrainableModel) -> Callable[[str], str]:
     """Return what maps a weight's name in a checkpoint to its name in `model`. See `from_text_only_name`."""
     return functools.partial(from_text_only_name, model=model)
 
@@ -100,7 +100,7 @@ def open_checkpoint(
     Args:
         folder: the checkpoint.
         base: where the model that the run started from is now, if it has moved.
-        trust_remote_code: the user's word for it. A checkpoint's own is not taken.
+        trust_remote_code: whether the user allows it now. What the checkpoint's run allowed does not count.
     """
     if not folder.is_dir():
         raise UserError(f"the checkpoint {folder} does not exist")
@@ -114,13 +114,17 @@ def open_checkpoint(
     del keys["rope_parameters"]  # what the keys came to
     keys.update(model_name_or_path=base or keys["model_name_or_path"], trust_remote_code=trust_remote_code)
     recipe = Recipe(**keys)
-    exporter = _recorded(folder, manifest, recipe, base) if "model" in manifest else _migrated(folder, recipe)
+    exporter = (
+        _exporter_from_record(folder, manifest, recipe, base)
+        if "model" in manifest
+        else _exporter_without_record(folder, recipe)
+    )
     recipe, spec = exporter.recipe, exporter.spec
     model = trainable_meta_model(recipe, spec)
     if recipe.random_init:
         frozen = load_weights(recipe, spec, work_device()).cpu().state_dict().items()
         exporter = dataclasses.replace(exporter, base=random_base(recipe, spec, frozen))
-    with files.SavedTensors(folder, manifest, current_name(model)) as saved:
+    with files.SavedTensors(folder, manifest, weight_renamer(model)) as saved:
         weights = SavedWeights(saved)
         wanted = {name: p for name, p in model.named_parameters() if p.requires_grad or name in weights}
         saved.require({_WEIGHT + name: list(p.shape) or [1] for name, p in wanted.items()}, _WEIGHT)
@@ -128,7 +132,8 @@ def open_checkpoint(
         yield exporter, weights
 
 
-def _recorded(folder: Path, manifest: files.Manifest, recipe: Recipe, base: str | None) -> Exporter:
+def _exporter_from_record(folder: Path, manifest: files.Manifest, recipe: Recipe, base: str | None) -> Exporter:
+    """Return the exporter of a checkpoint that records its model."""
     record, archive = manifest["model"], (folder / MODEL_FILES).read_bytes()
     # Only engine ddp holds a 4-bit base in 4 bits.
     recipe = dataclasses.replace(recipe, engine="ddp" if record["four_bits"] else "fsdp")
@@ -146,7 +151,7 @@ def _recorded(folder: Path, manifest: files.Manifest, recipe: Recipe, base: str 
     return Exporter(recipe, spec, archive, None if recipe.random_init else open_base(recipe, spec), inherited)
 
 
-def _migrated(folder: Path, recipe: Recipe) -> Exporter:
+def _exporter_without_record(folder: Path, recipe: Recipe) -> Exporter:
     """Return the exporter of a checkpoint of longctx 0.1, which holds no files of its model."""
     beside = read_resolved_recipe(folder.absolute().parent / RECIPE)
     if not beside:
@@ -164,6 +169,7 @@ def inherited_weights(adapter: dict[str, Tensor], model: TrainableModel) -> dict
 
 
 def _check_base(folder: Path, manifest: files.Manifest, exporter: Exporter, model: TrainableModel) -> None:
+    """Refuse a base whose frozen weights are not those that the checkpoint was trained on."""
     recipe, spec, base = exporter.recipe, exporter.spec, exporter.base
     assert base is not None
     if recipe.lora_r is None:  # all that text passes through is in the checkpoint
@@ -176,6 +182,7 @@ def _check_base(folder: Path, manifest: files.Manifest, exporter: Exporter, mode
 
 
 def _frozen_sums(base: BaseWeights, model: TrainableModel) -> Iterator[int]:
+    """Yield `Engine.frozen_checksums` from the base's files, the second only if it is asked for."""
     text = ModelInfo.of(model).text_parameters()
     frozen = {
         name: p in text for name, p in model.named_parameters() if not (p.requires_grad or is_adapter_weight(name))

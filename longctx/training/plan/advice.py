@@ -42,7 +42,7 @@ def refuse_unless_it_fits(recipe: Recipe, spec: ModelSpec, model: nn.Module, pla
         if needed > room:
             short.append(f"{needed / GIB:.1f} GiB on {place}, which can give {room / GIB:.1f} of its {whole / GIB:.1f}")
     remedies = [
-        " ".join(f"--{key} {_typed(value)}" for key, value in keys.items())
+        " ".join(f"--{key} {_as_flag_value(value)}" for key, value in keys.items())
         for keys in _remedies(recipe, spec, model, hardware)
     ]
     advice = f"Any one of these would fit: {'; '.join(remedies)}" if remedies else "It needs more GPUs, or larger ones"
@@ -90,5 +90,6 @@ def _fits_with(keys: dict[str, Any], recipe: Recipe, spec: ModelSpec, model: nn.
         return False
 
 
-def _typed(value: Any) -> str:
+def _as_flag_value(value: object) -> str:
+    """Return a value as it is typed after a flag."""
     return "null" if value is None else str(value).lower()
