@@ -74,7 +74,7 @@ def agent_trace(turns: int) -> dict[str, Any]:
 
 
 def bench_conversation(template: str, turns: int) -> dict[str, Any]:
-    """Time one row through longctx, and through `apply_chat_template`, which finds no targets. Both tokenise."""
+    """Time one row through longctx, and through `apply_chat_template`, which finds no targets. Both tokenize."""
     import trl
     from transformers import AutoTokenizer
 

@@ -60,7 +60,7 @@ RUNS = {
 
 
 def save_random_weights(config: Any, folder: str) -> None:
-    """bitsandbytes quantises weights as they are read."""
+    """bitsandbytes quantizes weights as they are read."""
     with torch.device("cuda"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
     torch.cuda.empty_cache()
@@ -80,11 +80,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
             (config := AutoConfig.for_model(**run.shape)).save_pretrained(folder)
-            if quantised := "load_in_4bit" in run.keys:
+            if quantized := "load_in_4bit" in run.keys:
                 save_random_weights(config, folder)
             rows = write_rows(Path(folder, "rows.jsonl"), text, run.tokens, STEPS)
             recipe = Recipe(
-                model_name_or_path=folder, random_init=not quantised, dataset=str(rows), max_length=run.tokens,
+                model_name_or_path=folder, random_init=not quantized, dataset=str(rows), max_length=run.tokens,
                 save_final=False, output_dir=f"{folder}/run", **run.keys,
             )  # fmt: skip
             about = {"gpu": torch.cuda.get_device_name(), "model": name, "tokens": run.tokens, **run.keys}

@@ -3,7 +3,7 @@
     sources/      find the files or the Hub's dataset, and read them as records
     rows/         say what a record means: text, a conversation or token ids
     chat/         render a conversation with the model's template, and find its targets
-    documents     tokenise rows into documents, which `corpus` keeps in `cache`
+    documents     tokenize rows into documents, which `corpus` keeps in `cache`
     packing, mix  pack documents into rows of max_length, and order those
     steps         deal each optimizer step's rows to the ranks
 

@@ -1,4 +1,4 @@
-"""One dataset's documents, tokenised once and then read from the cache."""
+"""One dataset's documents, tokenized once and then read from the cache."""
 
 import contextlib
 import dataclasses
@@ -87,17 +87,17 @@ def _cached(folder: Path, found: Files | Hub) -> cache.Cached | None:
 
 
 def _build(folder: Path, found: Files | Hub, encoder: Encoder, limit: ReadLimit) -> cache.Cached:
-    """Tokenise the dataset, unless another process does so first, which the lock makes this one wait for."""
+    """Tokenize the dataset, unless another process does so first, which the lock makes this one wait for."""
     seen = _generation(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if _generation(folder) == seen and not _cached(folder, found):
             again = " again, since it has changed or its cache is damaged" * folder.exists()
-            title = f"Tokenising {found.source.path}{again}"
+            title = f"Tokenizing {found.source.path}{again}"
             with _progress(title, found) as show, cache.writing(folder, encoder.vocab_size) as writer:
-                _tokenise(found, encoder, limit, writer, show)
+                _tokenize(found, encoder, limit, writer, show)
     if not (cached := _cached(folder, found)):
-        raise UserError(f"{found.source.path} changed while it was being tokenised; run again once it is complete")
+        raise UserError(f"{found.source.path} changed while it was being tokenized; run again once it is complete")
     return cached
 
 
@@ -109,7 +109,7 @@ def _generation(folder: Path) -> int | None:
         return None
 
 
-def _tokenise(
+def _tokenize(
     found: Files | Hub, encoder: Encoder, limit: ReadLimit, writer: cache.Writer, show: Callable[[int], None]
 ) -> None:
     seen = documents = tokens = too_long = longest = 0

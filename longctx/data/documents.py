@@ -16,7 +16,7 @@ from longctx.config import Source
 from longctx.data.chat import ChatFormat
 from longctx.data.notes import Notes
 from longctx.data.rows import Conversation, Record, RowReader, Text, Tokens
-from longctx.data.tokenising import Passage, Tokeniser, batches
+from longctx.data.tokenizing import Passage, TextEncoder, batches
 from longctx.errors import UserError
 from longctx_kernels.layers.cross_entropy import IGNORE
 
@@ -57,7 +57,7 @@ class Outcome(NamedTuple):
 
 
 class _Pending(NamedTuple):
-    """A row that waits for its batch to be tokenised."""
+    """A row that waits for its batch to be tokenized."""
 
     origin: str
     content: str | Passage | Tokens | None  # a string is plain text, all of which trains
@@ -90,9 +90,9 @@ class Encoder:
         return ChatFormat(self.tokenizer, self._stop_ids, self._markup)
 
     @functools.cached_property
-    def _tokeniser(self) -> Tokeniser:
+    def _text_encoder(self) -> TextEncoder:
         assert self.tokenizer is not None
-        return Tokeniser(self.tokenizer)
+        return TextEncoder(self.tokenizer)
 
     def encode(self, records: Iterable[Record], source: Source, date: datetime) -> Iterator[Outcome]:
         """Yield the documents of a dataset. Templates that print today's date get `date`, which stays the same."""
@@ -100,8 +100,8 @@ class Encoder:
         for batch in batches((self._pending(record, reader, date) for record in records), _size):
             texts = [row.content for row in batch if isinstance(row.content, str)]
             passages = [row.content for row in batch if isinstance(row.content, Passage)]
-            plain = self._tokeniser.stream(texts) if texts else iter(())
-            masked = iter(self._tokeniser.with_targets(passages) if passages else ())
+            plain = self._text_encoder.stream(texts) if texts else iter(())
+            masked = iter(self._text_encoder.with_targets(passages) if passages else ())
             for origin, content, is_chat, notes in batch:
                 documents: Iterable[Document]
                 if isinstance(content, str):
@@ -136,13 +136,13 @@ class Encoder:
     def _split(self, chunks: Iterator[np.ndarray]) -> Iterator[Document]:
         """Yield a text's ids, between the tokenizer's special tokens, in documents of max_length."""
         first = next(chunks)
-        opening, closing = self._tokeniser.frame(first)
+        opening, closing = self._text_encoder.frame(first)
         ids = np.concatenate([opening, first])
         for chunk in chunks:
             whole = len(ids) - len(ids) % self.max_length
             yield from self._cut(ids[:whole])
             ids = np.concatenate([ids[whole:], chunk])
-            _, closing = self._tokeniser.frame(ids)
+            _, closing = self._text_encoder.frame(ids)
         yield from self._cut(np.concatenate([ids, closing]))
 
     def _cut(self, ids: np.ndarray) -> Iterator[Document]:
@@ -150,7 +150,7 @@ class Encoder:
 
     def _labelled(self, ids: np.ndarray, targets: np.ndarray, framed: bool) -> Document:
         if framed:
-            opening, closing = self._tokeniser.frame(ids)
+            opening, closing = self._text_encoder.frame(ids)
             ids = np.concatenate([opening, ids, closing])
             targets = np.concatenate([np.zeros(len(opening), bool), targets, np.full(len(closing), targets.any())])
         return Document(ids, np.where(targets, ids, IGNORE))

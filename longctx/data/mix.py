@@ -38,7 +38,7 @@ class Mix:
 
     @classmethod
     def read(cls, found: list[Files | Hub], encoder: Encoder, recipe: Recipe, rows: float = math.inf) -> "Mix":
-        """Tokenise the datasets, or take them from the cache. Reading stops once there is enough for `rows`."""
+        """Tokenize the datasets, or take them from the cache. Reading stops once there is enough for `rows`."""
         weights = [one.source.weight for one in found]
         total = sum(weight or 1 for weight in weights) if any(weights) else 1  # in one pool, any may have to fill it
         corpora = []

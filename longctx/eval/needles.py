@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from longctx.config import Recipe
 from longctx.data.documents import Document
 from longctx.data.steps import FILLER, Step, micro_batch
-from longctx.data.tokenising import Passage, Tokeniser
+from longctx.data.tokenizing import Passage, TextEncoder
 from longctx.errors import UserError
 from longctx.eval.scorer import Generate, Scorer
 from longctx_kernels.layers.cross_entropy import IGNORE
@@ -40,7 +40,7 @@ class Needles:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe) -> None:
         self._decode = tokenizer.decode
-        self._tokeniser, self._seed, self._samples = Tokeniser(tokenizer), recipe.seed, recipe.needle_samples
+        self._text_encoder, self._seed, self._samples = TextEncoder(tokenizer), recipe.seed, recipe.needle_samples
         lengths = recipe.needle_lengths or [max(recipe.max_length // part, 1) for part in (8, 4, 2, 1)]
         self.cells = []
         for length, keys in itertools.product(sorted(set(lengths)), sorted(set(recipe.needle_keys))):
@@ -105,10 +105,10 @@ class Needles:
         names = rng.choice(_NAMES, cell.keys, replace=False)
         numbers = 10**6 + rng.choice(9 * 10**6, cell.keys, replace=False)
         facts = [f"{_QUESTION.format(name)} {number}" for name, number in zip(names, numbers, strict=True)]
-        needles = self._tokeniser.plain([f"{fact}.\n" for fact in facts])
+        needles = self._text_encoder.plain([f"{fact}.\n" for fact in facts])
         question = Passage(facts[0], [(facts[0].rindex(" "), len(facts[0]))])
-        ((ending, is_answer),) = self._tokeniser.with_targets([question])
-        opening, _ = self._tokeniser.frame(ending)
+        ((ending, is_answer),) = self._text_encoder.with_targets([question])
+        opening, _ = self._text_encoder.frame(ending)
 
         room = cell.length - sum(map(len, (opening, *needles, ending)))
         hay = self._haystack.take(rng.integers(len(self._haystack)) + np.arange(room), mode="wrap")
@@ -122,9 +122,9 @@ class Needles:
         """Python's language reference: long, real prose that every installation has."""
         from pydoc_data.topics import topics
 
-        return self._tokeniser.plain([" ".join(" ".join(topics.values()).split())])[0]
+        return self._text_encoder.plain([" ".join(" ".join(topics.values()).split())])[0]
 
     def _least_length(self, keys: int) -> int:
         """Return the tokens that so many needles and the question can take."""
-        facts = self._tokeniser.plain([f"{_QUESTION.format(name)} 9876543.\n" for name in _NAMES])
+        facts = self._text_encoder.plain([f"{_QUESTION.format(name)} 9876543.\n" for name in _NAMES])
         return (keys + 1) * (max(map(len, facts)) + 7)  # another number may take a token for each digit

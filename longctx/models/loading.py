@@ -87,6 +87,7 @@ def load_weights(recipe: Recipe, spec: ModelSpec, device_map: torch.device | str
     unused = tuple(f"{tower}." for tower in ModelInfo.of(model).towers())
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise UserError(f"{spec.base.name} lacks {len(missing)} of its weights, such as {missing[0]}")
+    model.name_or_path = model.config.name_or_path = spec.base.name
     if four_bits:
         restore_published_codes(model, base, recipe, spec)
     return model

@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from fnmatch import fnmatch
+from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import hf_hub_download, list_repo_files
+from huggingface_hub.errors import EntryNotFoundError
 
 from longctx.errors import UserError, as_user_error
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
+_DOWNLOADS_AT_ONCE = 8
 
 
 def is_checkpoint(path: str) -> bool:
@@ -66,14 +69,10 @@ class Repository:
         return None
 
     def files(self, patterns: list[str]) -> dict[str, Path]:
-        """Return the paths of the files that match, by name. Offline, those are the ones in the Hub's cache."""
-        folder = Path(self.name)
-        if self.on_hub:
-            with as_user_error(f"cannot download {self.name}"), contextlib.suppress(LocalEntryNotFoundError):
-                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
-            folder = next(filter(None, map(self.file, (CONFIG, ADAPTER_CONFIG)))).parent
-        found = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
-        return {path.relative_to(folder).as_posix(): path for path in found if not fnmatch(path.name, ".*")}
+        """Return the paths of the files that match, by name, downloaded side by side if need be."""
+        wanted = [name for name in self._names if any(_matches(name, pattern) for pattern in patterns)]
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as downloads:
+            return {name: path for name, path in zip(wanted, downloads.map(self.file, wanted), strict=True) if path}
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (path := self.file(name)) is None:
@@ -83,3 +82,18 @@ class Repository:
         if not isinstance(contents, dict):
             raise UserError(f"{path} must hold a JSON object")
         return contents
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """The names of the files at the top and one folder down. Offline, those are the ones in the Hub's cache."""
+        folder = Path(self.name)
+        if self.on_hub:
+            try:
+                return list_repo_files(self.name, revision=self.revision)
+            except Exception:  # offline, for which each version of huggingface_hub has its own exceptions
+                folder = next(filter(None, map(self.file, (CONFIG, ADAPTER_CONFIG)))).parent
+        return sorted(path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*")))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.count("/") == pattern.count("/") and not name.startswith(".") and fnmatchcase(name, pattern)

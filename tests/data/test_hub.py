@@ -44,7 +44,7 @@ def test_a_pin_holds_also_without_the_cached_tokens(hub):
 
 
 @pytest.mark.parametrize("keys", [{}, {"streaming": True, "max_steps": 3}])
-def test_what_was_tokenised_once_needs_no_network(hub, keys):
+def test_what_was_tokenized_once_needs_no_network(hub, keys):
     online = ids(read(english(), **BODY, **keys))
     hub.is_reachable = False
     assert ids(read(english(), **BODY, **keys)) == online

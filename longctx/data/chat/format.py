@@ -18,7 +18,7 @@ from longctx.data.chat.targets import TurnFinder, target_spans
 from longctx.data.chat.template import TOOL, Setting, Template
 from longctx.data.notes import Note, Notes, Topic, remark
 from longctx.data.rows.types import Conversation, Message, Span
-from longctx.data.tokenising import Passage
+from longctx.data.tokenizing import Passage
 from longctx.errors import UserError
 from longctx_kernels.runtime import say_once
 

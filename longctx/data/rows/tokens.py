@@ -1,4 +1,4 @@
-"""Rows that are already tokenised: `input_ids`, with labels, masks and the edges of documents."""
+"""Rows that are already tokenized: `input_ids`, with labels, masks and the edges of documents."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
 """A dataset on the Hugging Face Hub, held to one commit.
 
-The Hub is asked only which commit a name means, and for rows that are not tokenised yet. Its last answer is kept, so
+The Hub is asked only which commit a name means, and for rows that are not tokenized yet. Its last answer is kept, so
 that a dataset whose tokens are cached needs no network.
 """
 

@@ -16,6 +16,7 @@ from longctx.models.repository import CONFIG, GENERATION_CONFIG, Repository
 from longctx.models.rope import context_length
 from longctx.models.spec import ModelSpec, torch_dtype
 from longctx.models.tokenizer import VOCABULARY_FILES, tokenizer_source
+from longctx_kernels.runtime import say_once
 
 TOKENIZER_FILES = [
     *VOCABULARY_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
@@ -40,6 +41,8 @@ def write_model_files(
         _copy(spec.base, ["*.py"], folder)
 
     config, info = copy.deepcopy(spec.config), ModelInfo.of(model)
+    if spec.base.on_hub and info.towers() and not any(folder.glob("*processor*.json")):
+        say_once(f"no processor of {spec.base.name} can be had, as when offline, so final/ will have none")
     for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
         part.dtype = torch_dtype(recipe)
     if not info.is_tied:

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from longctx.data import tokenising
+from longctx.data import tokenizing
 from longctx.data.report import summary
-from longctx.data.tokenising import Passage, Tokeniser
+from longctx.data.tokenizing import Passage, TextEncoder
 from tests.data.loading import documents, ids, lines, targets, texts
 from tests.data.published import TOOLS, answer, calling, result, source, tokenizer_for, user
 
@@ -54,13 +54,13 @@ def tokenizer(request):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_any_script_is_cut_into_small_pieces_with_the_same_tokens(monkeypatch, tokenizer, script):
-    monkeypatch.setattr(tokenising, "_PIECE", 1000)
-    text, tokeniser = text_of(script, 12_000), Tokeniser(tokenizer)
+    monkeypatch.setattr(tokenizing, "_PIECE", 1000)
+    text, text_encoder = text_of(script, 12_000), TextEncoder(tokenizer)
     whole = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    assert tokeniser.plain([text])[0].tolist() == whole.input_ids
+    assert text_encoder.plain([text])[0].tolist() == whole.input_ids
     if script != "one letter":  # where a cut may well change all tokens after it
-        assert max(piece.end - piece.start for piece in tokeniser._pieces(text)) < 3000
-    ((tokens, is_target),) = tokeniser.with_targets([Passage(text, [(10, 20), (5000, 9000)])])
+        assert max(piece.end - piece.start for piece in text_encoder._pieces(text)) < 3000
+    ((tokens, is_target),) = text_encoder.with_targets([Passage(text, [(10, 20), (5000, 9000)])])
     want = [(a < 20 and b > 10) or (a < 9000 and b > 5000) for a, b in whole.offset_mapping]
     assert (tokens.tolist(), is_target.tolist()) == (whole.input_ids, want)
 
@@ -68,7 +68,7 @@ def test_any_script_is_cut_into_small_pieces_with_the_same_tokens(monkeypatch, t
 def test_a_long_text_gives_the_same_documents_however_it_is_cut(load, monkeypatch):
     files = {"a.txt": "ab cd" * 500, "b.txt": "ef gh" * 500 + "</s>"}
     whole = ids(load(files, 300))
-    monkeypatch.setattr(tokenising, "_PIECE", 400)
+    monkeypatch.setattr(tokenizing, "_PIECE", 400)
     assert ids(load(files, 300)) == whole
 
 

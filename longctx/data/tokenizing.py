@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
     lead_in: int = 0  # tokens at its start that belong to the piece before
 
 
-class Tokeniser:
+class TextEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         bare, framed = self._ids(["a"])[0], tokenizer("a").input_ids
@@ -73,7 +73,7 @@ class Tokeniser:
                 encoded = self._masked(list(own.values()))
             else:
                 speller = self._speller(reserved)
-                encoded = speller.tokeniser._masked([speller.rewritten(passage) for passage in own.values()])
+                encoded = speller.text_encoder._masked([speller.rewritten(passage) for passage in own.values()])
             results.update(zip(own, encoded, strict=True))
         return [results[number] for number in range(len(passages))]
 
@@ -146,7 +146,7 @@ class Tokeniser:
 class _Speller:
     """A copy of a tokenizer that knows its reserved tokens by other names, and so reads their spellings as text.
 
-    Each stand-in is as long as its token, so that offsets hold. Tokenising the spelled spans apart would not do: their
+    Each stand-in is as long as its token, so that offsets hold. Tokenizing the spelled spans apart would not do: their
     ends would not merge with the text around them, and many tokenizers put a space before each text.
     """
 
@@ -168,7 +168,7 @@ class _Speller:
         if model.get("unk_token") in names:
             model["unk_token"] = names[model["unk_token"]]
         copy = tokenizers.Tokenizer.from_str(json.dumps(state))
-        self.tokeniser = Tokeniser(PreTrainedTokenizerFast(tokenizer_object=copy))
+        self.text_encoder = TextEncoder(PreTrainedTokenizerFast(tokenizer_object=copy))
 
     def rewritten(self, passage: Passage) -> Passage:
         """Return the passage with stand-ins for the reserved tokens, except where it only spells them."""
