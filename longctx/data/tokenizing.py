@@ -70,10 +70,10 @@ class TextEncoder:
         for reserved in {passage.reserved if passage.spelled else None for passage in passages}:
             own = {n: p for n, p in enumerate(passages) if (p.reserved if p.spelled else None) == reserved}
             if reserved is None:
-                encoded = self._masked(list(own.values()))
+                encoded = self.masked(list(own.values()))
             else:
                 speller = self._speller(reserved)
-                encoded = speller.text_encoder._masked([speller.rewritten(passage) for passage in own.values()])
+                encoded = speller.text_encoder.masked([speller.rewritten(passage) for passage in own.values()])
             results.update(zip(own, encoded, strict=True))
         return [results[number] for number in range(len(passages))]
 
@@ -84,7 +84,8 @@ class TextEncoder:
         opening, closing = [] if opened else self._opening, [] if closed else self._closing
         return np.array(opening, ids.dtype), np.array(closing, ids.dtype)
 
-    def _masked(self, passages: Sequence[Passage]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def masked(self, passages: Sequence[Passage]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Do as `with_targets` does, for passages whose special tokens are all meant as such."""
         texts = [passage.text for passage in passages]
         spans = [np.array([s for s in p.targets if s[0] < s[1]], np.int64).reshape(-1, 2).T for p in passages]
         chunks: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in passages]

@@ -15,7 +15,8 @@ from longctx.parallel.groups import Group
 from longctx.parallel.overlap import TRANSFER_SMS
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall
-from longctx_kernels.attention.parts import BackwardParts, ForwardParts, add_to_sum
+from longctx_kernels.attention.merge import add_to_sum
+from longctx_kernels.attention.parts import BackwardParts, ForwardParts
 
 
 class RingCall(NamedTuple):

@@ -1,11 +1,11 @@
-"""What a checkpoint records of its data, and how those of the first release go on."""
+"""What a checkpoint records of its data, and how those of the first release resume."""
 
 import json
 
 import pytest
 
 from longctx.cli import main
-from longctx.training import checkpoint_format
+from longctx.training.checkpoint import format as checkpoint_format
 from longctx.training.checkpoint.compatibility import is_same_run
 from tests.data.fake_hub import SECOND
 from tests.data.loading import lines

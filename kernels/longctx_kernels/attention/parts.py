@@ -10,8 +10,6 @@ from longctx_kernels.attention.merge import add_to_sum, merge_into
 from longctx_kernels.attention.ops import attention_backward
 from longctx_kernels.runtime import launching_on
 
-__all__ = ["BackwardParts", "ForwardParts", "add_to_sum"]
-
 
 class ForwardParts:
     """The running `out` and `lse` over the parts so far."""
