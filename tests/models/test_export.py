@@ -1,5 +1,6 @@
 """An export is the base, with the trained tensors replaced."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -176,11 +177,19 @@ def test_rounding_is_unbiased_repeatable_and_exact_where_it_can_be(seed):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_bfloat16_keeps_what_five_lora_steps_have_learnt(tmp_path):
+def test_bfloat16_keeps_what_five_lora_steps_have_learnt(tmp_path, monkeypatch):
     name, text = "HuggingFaceTB/SmolLM2-135M", Path(json.__file__).read_text()[:1200]
     (tmp_path / "text.txt").write_text(text)
     keys = {"dataset": tmp_path / "text.txt", "max_length": 512, "max_steps": 5, "lora_r": 16, "learning_rate": 2e-5}
-    train(tmp_path / "run", model_name_or_path=name, dtype="bfloat16", **keys)
+    # Training in bfloat16 takes many minutes on a CPU, so only the export is. The base is the same in both.
+    export = loop.export_from_engine
+
+    def in_bfloat16(exporter, *rest):
+        export(dataclasses.replace(exporter, recipe=dataclasses.replace(exporter.recipe, dtype="bfloat16")), *rest)
+
+    monkeypatch.setattr(loop, "export_from_engine", in_bfloat16)
+    train(tmp_path / "run", model_name_or_path=name, **keys)
+    assert {weight.dtype for weight in stored(tmp_path / "run/final").values()} == {torch.bfloat16}
     tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
 
     def loss(model):
