@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import json
 import tempfile
 import traceback
@@ -100,6 +101,7 @@ def _outcome(*checks):
 
 class _Trial:
     def __init__(self, family):
+        gc.collect()  # a patched model is in reference cycles, and hundreds of them would fill the memory
         torch.manual_seed(0)
         self.documents = random_documents(17, 1, 9, 13)
         try:
