@@ -153,7 +153,7 @@ class _Trial:
             plan = activations.offloading_as_needed(info, LayerPlan(), layers, 100, torch.device("cuda"))
         assert plan.offloaded == len(layers)
         assert ModelFlops(info)(np.array([9])) > 0
-        recipe = Recipe(model_name_or_path="tiny", engine="ddp", max_length=100)
+        recipe = Recipe(model_name_or_path="tiny", engine="ddp", dtype="float32", max_length=100)
         assert fit(recipe, self.model, Hardware.of(recipe)).fits
 
     def _stock_step(self, batch):
