@@ -122,6 +122,11 @@ class ModelInfo:
     def text_parameters(self) -> set[nn.Parameter]:
         return {parameter for module in self.text_modules() for parameter in module.parameters(recurse=False)}
 
+    def linear_routers(self) -> list[str]:
+        """Return the paths of the routers that subclass `nn.Linear`, but return the chosen experts too."""
+        modules = self.model.named_modules()
+        return [path for path, module in modules if isinstance(module, nn.Linear) and hasattr(module, "top_k")]
+
     def towers(self) -> list[str]:
         """Return the paths of the outermost modules that text never reaches, such as a vision tower."""
         text, found = self.text_modules(), list[str]()

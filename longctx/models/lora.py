@@ -48,13 +48,17 @@ def _recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
         for name in names:
             if not _modules_named(model, [name]):  # PEFT objects only if no name at all matches
                 raise UserError(f"{key}: the model has no module named {name!r}")
+    info = ModelInfo.of(model)
+    routers = info.linear_routers()
+    if not everything and (router := next((path for path in _modules_named(model, targets) if path in routers), None)):
+        raise UserError(f"lora_target_modules: {router} chooses experts, and LoRA cannot adapt it; leave it out")
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.lora_r,
         lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
         lora_dropout=recipe.lora_dropout,
         target_modules="all-linear" if everything else targets,
-        exclude_modules=towers_pattern(model),
+        exclude_modules=_pattern_of(info.towers() + routers),
         modules_to_save=in_full or None,
     )
 
@@ -70,7 +74,12 @@ def _adapters_lora(model: PreTrainedModel, recipe: Recipe, lora: LoraConfig) -> 
 
 def towers_pattern(model: PreTrainedModel) -> str | None:
     """Return the `exclude_modules` that keeps PEFT out of the modules that text never reaches."""
-    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if (paths := ModelInfo.of(model).towers()) else None
+    return _pattern_of(ModelInfo.of(model).towers())
+
+
+def _pattern_of(paths: list[str]) -> str | None:
+    """Return a pattern that matches these modules and all that they hold."""
+    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if paths else None
 
 
 def _modules_named(model: nn.Module, names: str | list[str] | set[str] | None) -> dict[str, nn.Module]:
