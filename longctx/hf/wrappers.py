@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from longctx.hf.batch.context import BATCH_KEYWORD
 from longctx.hf.batch.documents import Documents
 from longctx.hf.batch.masks import real_tokens
+from longctx.hf.batch.shard import Shard
 from longctx.hf.implicit_state import swapped
 from longctx.hf.mixers.finding import refuse_packing
 from longctx.hf.overrides import Forward, by_name
@@ -23,6 +25,8 @@ def text_only_forward(model: nn.Module, stock: Forward, *args: Any, **kwargs: An
     """Run the module that joins a multimodal model's towers to its decoder, on text alone."""
     arguments = by_name(model, args, kwargs)
     refuse_images(arguments)
+    if isinstance(arguments.get(BATCH_KEYWORD), Shard):  # some would start a KV cache, which a shard cannot use
+        arguments["use_cache"] = False
     # In training, some insist on being told which tokens are images. Their submodules keep their own mode.
     with swapped(vars(model), "training", False):
         return stock(**arguments)
