@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -126,6 +127,12 @@ class ModelInfo:
         """Return the paths of the routers that subclass `nn.Linear`, but return the chosen experts too."""
         modules = self.model.named_modules()
         return [path for path, module in modules if isinstance(module, nn.Linear) and hasattr(module, "top_k")]
+
+    def shared_linears(self) -> list[str]:
+        """Return the paths of the decoder's linear layers that share a weight with another, as Zamba's do."""
+        weights = {m: m.weight for m in self.decoder.modules() if isinstance(m, nn.Linear)}
+        uses = Counter(weights.values())
+        return [path for path, module in self.model.named_modules() if module in weights and uses[weights[module]] > 1]
 
     def towers(self) -> list[str]:
         """Return the paths of the outermost modules that text never reaches, such as a vision tower."""

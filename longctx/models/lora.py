@@ -14,6 +14,7 @@ from longctx.hf.layers.token_rows import train_rows
 from longctx.hf.model_info import ModelInfo
 from longctx.models.building import from_text_only_name
 from longctx.models.spec import ModelSpec, TokenRows, module_names
+from longctx_kernels.runtime import say_once
 
 TrainableModel: TypeAlias = PreTrainedModel | PeftModel
 
@@ -49,7 +50,9 @@ def _recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
             if not _modules_named(model, [name]):  # PEFT objects only if no name at all matches
                 raise UserError(f"{key}: the model has no module named {name!r}")
     info = ModelInfo.of(model)
-    routers = info.linear_routers()
+    routers, shared = info.linear_routers(), info.shared_linears() if everything else []
+    if shared:
+        say_once(f"layers that share a weight, such as {shared[0]}, get no LoRA: final/ stores that weight only once")
     if not everything and (router := next((path for path in _modules_named(model, targets) if path in routers), None)):
         raise UserError(f"lora_target_modules: {router} chooses experts, and LoRA cannot adapt it; leave it out")
     return LoraConfig(
@@ -58,7 +61,7 @@ def _recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
         lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
         lora_dropout=recipe.lora_dropout,
         target_modules="all-linear" if everything else targets,
-        exclude_modules=_pattern_of(info.towers() + routers),
+        exclude_modules=_pattern_of(info.towers() + routers + shared),
         modules_to_save=in_full or None,
     )
 

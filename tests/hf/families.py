@@ -86,6 +86,7 @@ SETTINGS = {
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 32},
     "xlnet": {"d_head": 8},
+    "youtu": {"pad_token_id": None},  # whose row from_pretrained would zero, in the tied head too
     "zaya": {"num_experts_per_tok": 1},
     **dict.fromkeys(
         ["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni_thinker", "glm4v", "glm46v", "glmga", "glm_ocr"], _ROPE_OF_8

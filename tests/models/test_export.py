@@ -65,16 +65,23 @@ def test_a_vision_language_model_comes_out_whole(tmp_path, data, monkeypatch, fa
         assert_gives(longctx.load_adapter(adapter), tokens, trained[0])
 
 
-def test_a_router_that_subclasses_linear_gets_no_adapter(tmp_path, data, monkeypatch, capsys):
-    tiny_family("phimoe").save_pretrained(base := tmp_path / "model")
+@pytest.mark.parametrize(
+    ("family", "name", "message"),
+    [("phimoe", "router", "mlp.router chooses experts"), ("zamba2", "q_proj", "q_proj shares its weight")],
+)
+def test_linear_layers_that_lora_cannot_adapt(tmp_path, data, monkeypatch, capsys, family, name, message):
+    """By default they get no adapter. Asked for by name, they are refused before a step is taken."""
+    data = data | {"packing": False, "max_length": 64}
+    tiny_family(family).save_pretrained(base := tmp_path / "model")
     trained = logits_after_training(monkeypatch, tokens := some_tokens())
     train(tmp_path / "run", model_name_or_path=base, lora_r=4, **data)
     assert_gives(longctx.load_adapter(tmp_path / "run/adapter"), tokens, trained[0], 1e-3)
     assert_gives(load_published(tmp_path / "run/final"), tokens, trained[0], 1e-3)
 
-    keys = {"model_name_or_path": base, "lora_r": 4, "lora_target_modules": "q_proj,router"} | data
-    assert main(["train", *flags(output_dir=tmp_path / "other", max_length=64, **keys)]) == 1
-    assert "mlp.router chooses experts" in capsys.readouterr().err
+    keys = {"model_name_or_path": base, "lora_r": 4, "lora_target_modules": name} | data
+    assert main(["train", *flags(output_dir=tmp_path / "other", **keys)]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "other/metrics.jsonl").exists()
 
 
 @pytest.mark.slow

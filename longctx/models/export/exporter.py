@@ -24,7 +24,7 @@ from longctx._compat.transformers import as_saved
 from longctx.config import Recipe
 from longctx.models.building import meta_model, stock_name
 from longctx.models.export.adapter_files import LOADING_CALL, adapter_tensors, as_json, write_adapter_files, write_card
-from longctx.models.export.merge import Merge
+from longctx.models.export.merge import Merge, check_mergeable
 from longctx.models.export.model_files import write_json, write_model_files
 from longctx.models.export.weight_files import write_weights
 from longctx.models.lora import TrainableModel, make_trainable
@@ -60,6 +60,8 @@ class Exporter:
         inherited: dict[str, Tensor],
     ) -> Exporter:
         model, archive = trainable_meta_model(recipe, spec), io.BytesIO()
+        if recipe.save_final:
+            check_mergeable(model)
         with tempfile.TemporaryDirectory() as name, atomic.naming(folder := Path(name)):
             (folder / FINAL).mkdir()
             write_model_files(folder / FINAL, recipe, spec, model, tokenizer, stop_tokens)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from longctx._compat.transformers import Conversion
 from longctx.config import Recipe
+from longctx.errors import UserError
 from longctx.hf.layers.token_rows import DELTAS
 from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.models.building import stock_name
@@ -39,6 +40,7 @@ class Merge:
     def __init__(
         self, base: BaseWeights, model: TrainableModel, trained: Mapping[str, Tensor], recipe: Recipe, spec: ModelSpec
     ) -> None:
+        check_mergeable(model)
         self._base, self._model, self._trained, self._spec = base, model, trained, spec
         self._dtype = torch_dtype(recipe)
         self._first_names = {parameter: name for name, parameter in model.named_parameters()}
@@ -147,6 +149,16 @@ class Merge:
             if name in self._changed:
                 values[places.flatten()] = value(name).flatten()
         return split(values)
+
+
+def check_mergeable(model: TrainableModel) -> None:
+    """Refuse LoRA on a weight that layers share. Each would learn a change of its own, and a base stores only one."""
+    for path in ModelInfo.of(model).shared_linears():
+        if path.endswith(".base_layer"):
+            raise UserError(
+                f"{path.removesuffix('.base_layer')} shares its weight with another layer, so its LoRA cannot be "
+                "merged into final/; leave it out of lora_target_modules"
+            )
 
 
 def _set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
