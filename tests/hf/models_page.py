@@ -16,6 +16,7 @@ CAUSES = {
     "recurrent|convolution": "recurrent or convolution layers",
     "chunked or sparse": "chunked or sparse attention",
     "encoder-decoder": "an encoder, or half of an encoder-decoder",
+    "bidirectional": "a bidirectional mask",
     "attention mask": "computes with its mask",
     "position_ids|keyword arguments": "no way for positions to reach attention",
     "attention interface": "does not use the attention interface",

@@ -108,7 +108,8 @@ class _Trial:
             self.stock = tiny_family(family)
         except Exception as error:
             raise NotBuiltError(f"{family}: {error}") from error
-        self.model = copy.deepcopy(self.stock)
+        # A copy would give a hollow tower's weights their full size.
+        self.model = copy.deepcopy(self.stock, {id(p): p for p in self.stock.parameters() if not p.requires_grad})
 
     def patch(self):
         longctx.patch(self.model)
