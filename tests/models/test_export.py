@@ -92,7 +92,8 @@ def test_every_family_is_exported_under_its_own_names(tmp_path, data, monkeypatc
         model = tiny_family(family)
         assert model.num_parameters() < 10**7
         model.save_pretrained(tmp_path / "model")
-        load_published(tmp_path / "model")
+        loaded = load_published(tmp_path / "model")
+        assert torch.equal(loaded.get_input_embeddings().weight, model.get_input_embeddings().weight)
     except Exception as error:
         pytest.skip(f"transformers cannot save and load a tiny one: {error}")
     trained = logits_after_training(monkeypatch, tokens := some_tokens())
