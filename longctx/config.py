@@ -1,12 +1,16 @@
 """A recipe: every setting of a run. This module must import quickly, so it never imports torch."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from longctx.errors import UserError
+
+if TYPE_CHECKING:
+    import datasets
 
 FORMAT_VERSION = 1
 COLUMNS = (
@@ -62,10 +66,18 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoadedSource(Source):
+    """A dataset that a Python program has passed to `longctx.train`. Its `path` is only its name in messages."""
+
+    rows: "datasets.Dataset | datasets.IterableDataset" = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Every key of a recipe, each of which is also a flag. Making one checks the values and how they combine."""
 
     model_name_or_path: str = _key("", "a model's or an adapter's folder, or its name on the Hugging Face Hub")
+    model_revision: str | None = _key(None, "the model's branch, tag or commit on the Hub; main unless given")
     random_init: bool = _key(False, "start from random weights; needs only the model's config.json")
     dtype: Literal["bfloat16", "float32"] | None = _key(None, "bfloat16 on a GPU and float32 on a CPU unless given")
     fp8_attention: bool = _key(False, "run attention in 8 bits, on an H100 or H200; faster, and not exact")
@@ -82,10 +94,21 @@ class Recipe:
     ignore_columns: list[str] | None = _key(None, "columns, and keys of messages, to read the rows without")
     allow_left_out: list[ConversationPart] | None = _key(None, "what the chat template may leave out of every row")
     chat_template: str | None = _key(None, "a Jinja file or text, or a model to take it from; the model's unless given")
+    eos_token: str | None = _key(None, "the token that ends a text or a turn; the tokenizer's unless given")
+    completion_only_loss: bool = _key(True, "train only on the completion of a row that has a prompt")
+    assistant_only_loss: bool = _key(True, "train only on the assistant's turns of a conversation")
+    reasoning_turns: Literal["all", "last"] | None = _key(
+        None, "whose reasoning is trained, where the template forgets earlier turns'; all unless given"
+    )
     streaming: bool = _key(False, "read, and download, only as much as max_steps needs")
     max_length: int = _key(32768, "tokens in a row", least=2)
     packing: bool = _key(True, "fill each row with several documents, which do not see each other")
     overlong: Literal["error", "drop", "truncate"] = _key("error", "what to do with a row beyond max_length")
+
+    objective: Literal["sft", "dpo"] = _key("sft", "supervised fine-tuning, or direct preference optimization")
+    beta: float = _key(0.1, "how closely DPO keeps the model to its reference", above=0)
+    loss_type: list[Literal["sigmoid", "ipo", "sft"]] = _key(["sigmoid"], "the terms that DPO's loss adds up")
+    loss_weights: list[float] | None = _key(None, "the weight of each of loss_type; 1 unless given", least=0)
 
     output_dir: str = _key("runs/longctx", "where the run is written")
     overwrite_output_dir: bool = _key(False, "replace an earlier run in output_dir")
@@ -100,6 +123,7 @@ class Recipe:
     seed: int = _key(42, "settles the order of rows, and new weights", least=0, below=2**32)
 
     eval_dataset: str | Source | list[str | Source] | None = _key(None, "held-out data, given as dataset is")
+    test_split_size: float | None = _key(None, "a share or a number of dataset's rows to hold out", above=0)
     eval_steps: int | None = _key(None, "steps between evaluations; with eval_dataset alone, only the last", least=1)
     eval_tasks: list[Literal["loss", "needles"]] | None = _key(None, "all that can run unless given")
     needle_lengths: list[int] | None = _key(
@@ -142,6 +166,9 @@ class Recipe:
     lora_dropout: float = _key(0.0, "dropout on LoRA's input", least=0, below=1)
     lora_target_modules: str | list[str] = _key("all-linear", "names of the layers that get adapters")
     lora_modules_to_save: str | list[str] | None = _key(None, "names of modules that train in full beside LoRA")
+    lora_target_parameters: list[str] | None = _key(None, "names of weights that get adapters, such as MoE experts'")
+    use_rslora: bool = _key(False, "rank-stabilized LoRA: scale by lora_alpha over the square root of lora_r")
+    use_dora: bool = _key(False, "DoRA: train each weight's magnitude apart from its direction")
     load_in_4bit: bool = _key(False, "QLoRA: hold the frozen linear layers in bitsandbytes' 4 bits")
 
     rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] | None = _key(
@@ -179,7 +206,7 @@ class Recipe:
         )
         if not has_lora:
             for key in fields(self):
-                if key.name.startswith("lora_") and getattr(self, key.name) != key.default:
+                if re.match("lora_|use_rslora|use_dora", key.name) and getattr(self, key.name) != key.default:
                     raise UserError(f"{key.name} is set but lora_r is not, so every weight would train; set lora_r")
         if self.load_in_4bit and (not has_lora or self.random_init or self.fp8_linear):
             raise UserError("load_in_4bit needs lora_r, and goes with neither random_init nor fp8_linear")
@@ -190,6 +217,16 @@ class Recipe:
             raise UserError("streaming needs max_steps, or a max_tokens for each dataset")
         if any(isinstance(entry, Source) and entry.weight for entry in as_list(self.eval_dataset)):
             raise UserError("eval_dataset is read once through, and takes no weight; max_tokens can shorten it")
+        if self.test_split_size and self.test_split_size > 1 and self.test_split_size % 1:
+            raise UserError(f"test_split_size must be a whole number, or a share below 1, not {self.test_split_size}")
+        if self.test_split_size and self.eval_dataset:
+            raise UserError("test_split_size and eval_dataset both give the held-out data; remove one")
+        if self.objective != "dpo" and (self.beta, self.loss_type, self.loss_weights) != (0.1, ["sigmoid"], None):
+            raise UserError("beta, loss_type and loss_weights need objective dpo")
+        if self.objective == "dpo" and not (self.completion_only_loss and self.assistant_only_loss):
+            raise UserError("objective dpo never trains on prompts; remove completion_only_loss, assistant_only_loss")
+        if not self.loss_type or len(self.loss_weights or self.loss_type) != len(self.loss_type):
+            raise UserError("loss_type needs at least one term, and loss_weights one weight for each")
         if max(self.needle_lengths or [0]) > self.max_length:
             raise UserError(f"needle_lengths goes beyond max_length {self.max_length}; raise that")
         if self.rope_long_factor is not None and self.rope_type != "longrope":

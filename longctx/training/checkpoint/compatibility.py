@@ -19,15 +19,22 @@ from longctx_kernels.runtime import say_once
 _FIXED = (
     "seed", "max_length", "packing", "random_init", "lora_r", "lora_alpha", "lora_target_modules",
     "lora_modules_to_save", "rope_type", "rope_factor", "rope_theta", "rope_long_factor", "load_in_4bit",
-    "add_tokens", "add_special_tokens",
+    "add_tokens", "add_special_tokens", "objective", "lora_target_parameters", "use_rslora", "use_dora",
+    "test_split_size", "eos_token", "completion_only_loss", "assistant_only_loss",
 )  # fmt: skip
 _ADJUSTABLE = (
     "model_name_or_path", "dtype", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay",
-    "adam_beta1", "adam_beta2", "max_grad_norm", "lora_dropout", "fp8_attention", "fp8_linear",
+    "adam_beta1", "adam_beta2", "max_grad_norm", "lora_dropout", "fp8_attention", "fp8_linear", "beta", "loss_type",
+    "loss_weights",
 )  # fmt: skip
 _LENGTH = "the number of steps (max_steps or num_train_epochs)"
 # What the first release's checkpoints do not record, and what held for them.
-_UNRECORDED: dict[str, Any] = {"add_tokens": None, "add_special_tokens": None, "data_version": 2, "hub_revisions": {}}
+_UNRECORDED: dict[str, Any] = {
+    "add_tokens": None, "add_special_tokens": None, "data_version": 2, "hub_revisions": {}, "objective": "sft",
+    "beta": 0.1, "loss_type": ["sigmoid"], "loss_weights": None, "lora_target_parameters": None, "use_rslora": False,
+    "use_dora": False, "test_split_size": None, "eos_token": None, "completion_only_loss": True,
+    "assistant_only_loss": True,
+}  # fmt: skip
 
 Identity = dict[str, Any]  # the JSON object that says which run a checkpoint is of
 
