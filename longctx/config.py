@@ -56,6 +56,8 @@ class Source:
     format: Literal["text", "jsonl", "json", "csv", "parquet", "arrow"] | None = _key(None, "whatever the files' names")
     columns: dict[str, str] | None = _key(None, "in place of the recipe's")
     ignore_columns: list[str] | None = _key(None, "in place of the recipe's")
+    select_columns: list[str] | None = _key(None, "the only columns to read; all unless given")
+    row_share: float | None = _key(None, "take only this share of its rows, drawn at random", above=0, most=1)
     weight: float | None = _key(None, "its share of the tokens, relative to the others'", above=0)
     max_tokens: int | None = _key(None, "stop reading here", least=1)
 
@@ -109,6 +111,7 @@ class Recipe:
     beta: float = _key(0.1, "how closely DPO keeps the model to its reference", above=0)
     loss_type: list[Literal["sigmoid", "ipo", "sft"]] = _key(["sigmoid"], "the terms that DPO's loss adds up")
     loss_weights: list[float] | None = _key(None, "the weight of each of loss_type; 1 unless given", least=0)
+    max_prompt_length: int | None = _key(None, "keep only this many of a pair's last prompt tokens", least=1)
 
     output_dir: str = _key("runs/longctx", "where the run is written")
     overwrite_output_dir: bool = _key(False, "replace an earlier run in output_dir")
@@ -121,6 +124,8 @@ class Recipe:
     )
     max_runtime: float | None = _key(None, "save and exit after the step in which this many seconds are up", above=0)
     seed: int = _key(42, "settles the order of rows, and new weights", least=0, below=2**32)
+    data_seed: int | None = _key(None, "settles the order of rows; seed unless given", least=0, below=2**32)
+    split_seed: int | None = _key(None, "settles which rows are held out; seed unless given", least=0, below=2**32)
 
     eval_dataset: str | Source | list[str | Source] | None = _key(None, "held-out data, given as dataset is")
     test_split_size: float | None = _key(None, "a share or a number of dataset's rows to hold out", above=0)
@@ -195,6 +200,16 @@ class Recipe:
     offload_parameters: bool | None = _key(None, "keep the weights in host memory while they are not in use")
 
     format_version: int = _key(FORMAT_VERSION, "the version of the recipe format", least=1)
+
+    @property
+    def order_seed(self) -> int:
+        """The seed of the order in which rows are trained."""
+        return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def selection_seed(self) -> int:
+        """The seed that chooses the rows of `test_split_size` and `row_share`."""
+        return self.seed if self.split_seed is None else self.split_seed
 
     def __post_init__(self) -> None:
         _check_keys(self)
