@@ -19,7 +19,7 @@ class Gated(torch.autograd.Function):
         ctx.save_for_backward(gate, up)
         ctx.silu = silu
         out = gate.new_empty(gate.shape)
-        _launch(_forward, gate, up, silu, out)
+        _launch(_gated, gate, up, silu, out)
         return out
 
     @staticmethod
@@ -27,7 +27,7 @@ class Gated(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         d_gate, d_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-        _launch(_backward, gate, up, ctx.silu, d_out.contiguous(), d_gate, d_up)
+        _launch(_gated_gradients, gate, up, ctx.silu, d_out.contiguous(), d_gate, d_up)
         return d_gate, d_up, None
 
 
@@ -65,7 +65,7 @@ def _activation_and_slope(x: tl.tensor, SILU: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _forward(
+def _gated(
     gate_ptr: tl.tensor, gate_stride: tl.int64, up_ptr: tl.tensor, up_stride: tl.int64, out_ptr: tl.tensor,
     WIDTH: tl.constexpr, SILU: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -74,7 +74,7 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _gated_gradients(
     gate_ptr: tl.tensor, gate_stride: tl.int64, up_ptr: tl.tensor, up_stride: tl.int64,
     d_out_ptr: tl.tensor, d_gate_ptr: tl.tensor, d_up_ptr: tl.tensor, WIDTH: tl.constexpr, SILU: tl.constexpr,
 ) -> None:  # fmt: skip

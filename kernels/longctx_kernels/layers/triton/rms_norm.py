@@ -20,7 +20,7 @@ def normalised(
     """Return `(residual + norm(x) * (offset + weight)) * scalar`, leaving out what is None. All are contiguous."""
     out, (tiles, *arguments) = torch.empty_like(x), _tiles_and_arguments(x, eps, offset)
     with launching_on(x.device):
-        _forward[(tiles,)](x, weight, residual, scalar, out, *arguments, num_warps=8, enable_fp_fusion=True)
+        _rms_norm[(tiles,)](x, weight, residual, scalar, out, *arguments, num_warps=8, enable_fp_fusion=True)
     return out
 
 
@@ -54,7 +54,7 @@ class RMSNorm(torch.autograd.Function):
         d_sum = torch.empty_like(x) if has_residual and scalar is not None else None
         sums = x.new_empty(programs, x.shape[-1], dtype=torch.float32) if weight_trains else None
         with launching_on(x.device):
-            _backward[(programs,)](
+            _rms_norm_gradients[(programs,)](
                 x, weight, scalar, d_out, dx, d_sum, sums, *ctx.arguments, steps, num_warps=8, enable_fp_fusion=True
             )
         d_weight = None if sums is None else sums.sum(0).to(weight.dtype)
@@ -83,7 +83,7 @@ def _gain(weight_ptr: tl.tensor, offset: tl.tensor, WIDTH: tl.constexpr, BLOCK: 
 
 
 @cached_jit(do_not_specialize=["rows"])
-def _forward(
+def _rms_norm(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, residual_ptr: tl.tensor, scalar_ptr: tl.tensor, out_ptr: tl.tensor,
     rows: tl.int64, eps: tl.float32, offset: tl.float32, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,7 +98,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(
+def _rms_norm_gradients(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, scalar_ptr: tl.tensor, d_out_ptr: tl.tensor, dx_ptr: tl.tensor,
     d_sum_ptr: tl.tensor, sums_ptr: tl.tensor, rows: tl.int64, eps: tl.float32, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr,
