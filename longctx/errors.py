@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 _OWN_PACKAGES = ("longctx", "longctx_kernels")
 _MESSAGE_LENGTH = 400
@@ -10,6 +10,20 @@ _MESSAGE_LENGTH = 400
 
 class UserError(ValueError):
     """Something that the user can put right. The command line prints it as one line."""
+
+
+class RecipeError(UserError):
+    """All that is wrong with a recipe. The command line prints a line for each problem."""
+
+    def __init__(self, problems: Sequence[str], notes: Sequence[str] = ()) -> None:
+        super().__init__(problems, notes)
+        self.problems, self.notes = [" ".join(problem.split()) for problem in problems], list(notes)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        lines = [f"the recipe has {len(self.problems)} problems:", *(f"  {problem}" for problem in self.problems)]
+        return "\n".join([*lines, *self.notes])
 
 
 @contextlib.contextmanager

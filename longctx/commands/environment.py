@@ -1,6 +1,7 @@
-"""Every edit that the commands make to the environment."""
+"""Every edit that the commands, and `longctx.train`, make to the environment."""
 
 import contextlib
+import logging
 import os
 import socket
 import sys
@@ -8,18 +9,47 @@ from collections.abc import Iterator
 
 from longctx.config import Recipe
 
+LAUNCHER_PID = "LONGCTX_LAUNCHER_PID"  # in the environment of the workers that `num_processes` starts
+
+# What torchao causes to be logged whenever it is imported, as transformers does if it is installed. It is about parts
+# of torchao that longctx does not use.
+_NOISE = {"torchao": "Failed to load ", "torch.utils._pytree": "is an Enum subclass and is now natively supported"}
 # What these ask for is in the resolved recipe. accelerate must not also act on it.
 _READ_INTO_RECIPE = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
 
 
 def set_library_defaults() -> None:
     """Set the variables that libraries read when they are imported, unless the user has."""
-    # Long rows of varying length fragment the default allocator.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    set_allocator_default()
     if not sys.stderr.isatty():  # the libraries' bars would only litter a log
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+def set_allocator_default() -> None:
+    """Have PyTorch's GPU allocator grow its segments. Long rows of varying length fragment the default one."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def quieten_libraries() -> None:
+    """Drop the lines that other libraries log at every start, and that no user can act on."""
+    for name in _NOISE:
+        logging.getLogger(name).addFilter(_is_not_noise)
+
+
+def _is_not_noise(record: logging.LogRecord) -> bool:
+    return _NOISE[record.name] not in record.getMessage()
+
+
+@contextlib.contextmanager
+def restored_environment() -> Iterator[None]:
+    """Undo every change to the environment within the block. Several libraries set variables when they are used."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        _update({name: before.get(name) for name in {*before, *os.environ} if before.get(name) != os.environ.get(name)})
 
 
 @contextlib.contextmanager

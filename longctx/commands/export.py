@@ -3,10 +3,15 @@
 import argparse
 from pathlib import Path
 
-from longctx.training.export import export_checkpoint
+from longctx.errors import UserError
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not Path(arguments.checkpoint).expanduser().exists():  # before the imports, which take seconds
+        raise UserError(f"{arguments.checkpoint} does not exist; give a checkpoint's folder")
+
+    from longctx.training.export import export_checkpoint
+
     report = export_checkpoint(
         Path(arguments.checkpoint).expanduser(),
         Path(arguments.output_dir).expanduser(),

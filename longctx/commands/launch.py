@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from longctx.commands.environment import rank_environment
+from longctx.commands.environment import LAUNCHER_PID, rank_environment
 from longctx.commands.invocation import Invocation
-from longctx.commands.signals import LAUNCHER_PID, SignalCatcher
+from longctx.commands.signals import SignalCatcher
 from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.training.run_folder import UNFINISHED
@@ -42,8 +42,9 @@ def run_on_ranks(invocation: Invocation, work: Callable[[Recipe], int], *, saves
     If the recipe asks for several processes and no launcher has started them, this process becomes their launcher and
     never calls `work`. So `work` imports what it needs itself, and the launcher does not wait for those imports.
     """
-    if _needs_launching(invocation.recipe):
-        return _launch(invocation, saves_on_signal)
+    if needs_launching(invocation.recipe):
+        received = launch(invocation.recipe, invocation.argv, saves_on_signal=saves_on_signal)
+        return next((128 + number for number in received if number.name != "SIGUSR1"), 0)
     if LAUNCHER_PID in os.environ and "WORLD_SIZE" in os.environ:
         threading.Thread(target=_exit_with_launcher, args=(int(os.environ[LAUNCHER_PID]),), daemon=True).start()
     recipe = resolve_recipe(invocation.recipe)
@@ -51,7 +52,7 @@ def run_on_ranks(invocation: Invocation, work: Callable[[Recipe], int], *, saves
         return work(recipe)
 
 
-def _needs_launching(recipe: Recipe) -> bool:
+def needs_launching(recipe: Recipe) -> bool:
     """Return whether this process is to start the run's processes, rather than be one of them."""
     if launched := int(os.environ.get("WORLD_SIZE", 0)):
         if recipe.num_processes not in (None, launched):
@@ -66,9 +67,11 @@ def _needs_launching(recipe: Recipe) -> bool:
     return (recipe.num_processes or 1) > 1
 
 
-def _launch(invocation: Invocation, saves_on_signal: bool) -> int:
-    """Run the same command under torchrun, which stops every process as soon as one fails."""
-    recipe = invocation.recipe
+def launch(recipe: Recipe, argv: list[str], *, saves_on_signal: bool) -> set[signal.Signals]:
+    """Run a command under torchrun, which stops every process as soon as one fails.
+
+    Return the signal that has cut it short, if one has.
+    """
     processes, gpus = recipe.num_processes or 1, torch.cuda.device_count()
     if 0 < gpus < processes:
         raise UserError(f"num_processes is {processes}, but each needs a GPU of its own, and this machine has {gpus}")
@@ -77,7 +80,7 @@ def _launch(invocation: Invocation, saves_on_signal: bool) -> int:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
     threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1))}
     environment = threads | os.environ | {LAUNCHER_PID: str(os.getpid())}
-    command = [*torchrun, "-m", "--", "longctx", *invocation.argv]
+    command = [*torchrun, "-m", "--", "longctx", *argv]
     with SignalCatcher() as signals:
         signals.catch("SIGUSR1")
         signals.catch_terminating(announce=saves_on_signal)
@@ -91,10 +94,10 @@ def _launch(invocation: Invocation, saves_on_signal: bool) -> int:
                 raise
     is_unfinished = (Path(recipe.output_dir).expanduser() / UNFINISHED).exists()
     if signals.terminating_signal and (agent.returncode or is_unfinished):
-        return 128 + signals.terminating_signal
+        return {signal.Signals(signals.terminating_signal)}
     if agent.returncode:
         raise UserError("a process failed; its message is above")
-    return 0
+    return set(map(signal.Signals, signals.received)) if is_unfinished else set()
 
 
 def _forward_signals(signals: SignalCatcher, agent: subprocess.Popen[bytes]) -> None:

@@ -12,9 +12,8 @@ import sys
 import threading
 import time
 
+from longctx.commands.environment import LAUNCHER_PID
 from longctx.training.reporting.progress import STDERR, unless_closed
-
-LAUNCHER_PID = "LONGCTX_LAUNCHER_PID"  # in the environment of the workers that `num_processes` starts
 
 _TERMINATING = [getattr(signal, name) for name in ("SIGINT", "SIGHUP", "SIGTERM") if hasattr(signal, name)]
 _DUPLICATE_SECONDS = 0.05  # wrappers such as `timeout` deliver one Ctrl-C twice

@@ -3,9 +3,10 @@
 import os
 import signal
 
+from longctx.commands.environment import LAUNCHER_PID
 from longctx.commands.invocation import Invocation
 from longctx.commands.launch import RankHooks, run_on_ranks
-from longctx.commands.signals import LAUNCHER_PID, SignalCatcher
+from longctx.commands.signals import SignalCatcher
 from longctx.config import Recipe
 from longctx.training.runtime.hooks import StopReason
 

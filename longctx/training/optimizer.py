@@ -9,6 +9,7 @@ from transformers import get_scheduler
 
 from longctx._compat.torchao import new_moment
 from longctx.config import Recipe
+from longctx.errors import as_user_error
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -23,15 +24,15 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
         for parameters, decay in ((matrices, recipe.weight_decay), (vectors, 0.0))
         if parameters
     ]
-    betas = recipe.adam_beta1, recipe.adam_beta2
+    settings = recipe.learning_rate, (recipe.adam_beta1, recipe.adam_beta2), recipe.adam_epsilon
     if recipe.optim == "sgd":
         return torch.optim.SGD(groups, recipe.learning_rate)
     if recipe.optim != "adamw_torch_8bit":
-        return torch.optim.AdamW(groups, recipe.learning_rate, betas, fused=recipe.optim == "adamw_torch_fused" or None)
+        return torch.optim.AdamW(groups, *settings, fused=recipe.optim == "adamw_torch_fused" or None)
 
     from torchao.optim import AdamW8bit
 
-    optimizer = AdamW8bit(groups, recipe.learning_rate, betas, bf16_stochastic_round=True)
+    optimizer = AdamW8bit(groups, *settings, bf16_stochastic_round=True)
     for weight in (*matrices, *vectors):  # now rather than in the first step, so that a checkpoint can fill them
         moments = {moment: new_moment(optimizer, weight, signed=moment == "exp_avg") for moment in MOMENTS}
         optimizer.state[weight] = {"step": torch.tensor(0.0), **moments}
@@ -61,6 +62,12 @@ def full_shape(parameter: nn.Parameter) -> list[int]:
 
 def learning_rate_schedule(recipe: Recipe, steps: int) -> Callable[[int], float]:
     """Return transformers' learning rate as a function of the steps done, so that there is no state to save."""
-    warmup = math.ceil(recipe.warmup_steps * steps if recipe.warmup_steps < 1 else recipe.warmup_steps)
-    (factor,) = get_scheduler(recipe.lr_scheduler_type, torch.optim.SGD([torch.empty(0)]), warmup, steps).lr_lambdas
+    share = recipe.warmup_ratio or recipe.warmup_steps * (recipe.warmup_steps < 1)
+    warmup = math.ceil(share * steps or recipe.warmup_steps)
+    optimizer = torch.optim.SGD([torch.empty(0)], recipe.learning_rate)  # min_lr and lr_end are relative to its rate
+    with as_user_error(f"lr_scheduler_type {recipe.lr_scheduler_type} does not take these settings"):
+        (factor,) = get_scheduler(
+            recipe.lr_scheduler_type, optimizer, warmup, steps, recipe.lr_scheduler_kwargs
+        ).lr_lambdas
+        factor(min(warmup, steps - 1))  # so that a division by zero shows before the first step
     return lambda done: recipe.learning_rate * factor(done)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 import filelock
@@ -47,12 +47,12 @@ class RunFolder(contextlib.ExitStack):
     def is_unfinished(self) -> bool:
         return (self.path / UNFINISHED).exists()
 
-    def check_exports(self, has_adapter: bool) -> None:
+    def check_exports(self, has_adapter: bool, trackers: Iterable[str]) -> None:
         """Refuse a run whose model or trackers would have no place. It reads an earlier model, so one rank calls it."""
         if self._recipe.save_final:
             for name in _EXPORTS if has_adapter else ("final",):
                 atomic.check_replaceable(self.path / name)
-        for name in self._recipe.report_to or ():
+        for name in trackers:
             atomic.check_writable(self.path / name)
 
     def check_steps(self, steps: range, evaluated: Container[int]) -> None:
@@ -61,7 +61,7 @@ class RunFolder(contextlib.ExitStack):
             if step in steps:
                 atomic.check_replaceable(folder)
         for step, folder in _numbered(self.path / "eval", "step").items():
-            if step in evaluated:
+            if step in steps and step in evaluated:
                 atomic.check_replaceable(folder)
 
     def lock(self) -> None:
@@ -100,9 +100,6 @@ class RunFolder(contextlib.ExitStack):
         """Append a step's metrics to metrics.jsonl."""
         with atomic.naming(self.path / METRICS), (self.path / METRICS).open("a", encoding="utf-8") as lines:
             lines.write(json.dumps(metrics) + "\n")
-
-    def read_metrics(self) -> list[Metrics]:
-        return [json.loads(line) for line in (self.path / METRICS).read_bytes().splitlines()]
 
     def finish(self) -> None:
         """Remove the results of a run that this one has overwritten, and mark this one as finished."""
@@ -143,6 +140,10 @@ def writable_output_dir(recipe: Recipe) -> Path:
     atomic.check_writable(folder)
     atomic.recover(folder)
     return folder
+
+
+def read_metrics(run: Path) -> list[Metrics]:
+    return [json.loads(line) for line in (run / METRICS).read_bytes().splitlines()]
 
 
 def list_checkpoints(run: Path) -> dict[int, Path]:

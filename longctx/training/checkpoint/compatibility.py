@@ -1,5 +1,6 @@
 """What must be the same for a resumed run to be the run that was stopped."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Iterable
@@ -20,20 +21,23 @@ _FIXED = (
     "seed", "max_length", "packing", "random_init", "lora_r", "lora_alpha", "lora_target_modules",
     "lora_modules_to_save", "rope_type", "rope_factor", "rope_theta", "rope_long_factor", "load_in_4bit",
     "add_tokens", "add_special_tokens", "objective", "lora_target_parameters", "use_rslora", "use_dora",
-    "test_split_size", "eos_token", "completion_only_loss", "assistant_only_loss",
+    "test_split_size", "eos_token", "completion_only_loss", "assistant_only_loss", "lora_expert_r", "data_seed",
+    "split_seed", "max_prompt_length",
 )  # fmt: skip
 _ADJUSTABLE = (
     "model_name_or_path", "dtype", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay",
     "adam_beta1", "adam_beta2", "max_grad_norm", "lora_dropout", "fp8_attention", "fp8_linear", "beta", "loss_type",
-    "loss_weights",
+    "loss_weights", "warmup_ratio", "lr_scheduler_kwargs", "adam_epsilon",
 )  # fmt: skip
+_OPEN_ENDED = ("constant", "constant_with_warmup", "inverse_sqrt")  # schedules that do not depend on the last step
 _LENGTH = "the number of steps (max_steps or num_train_epochs)"
 # What the first release's checkpoints do not record, and what held for them.
 _UNRECORDED: dict[str, Any] = {
     "add_tokens": None, "add_special_tokens": None, "data_version": 2, "hub_revisions": {}, "objective": "sft",
     "beta": 0.1, "loss_type": ["sigmoid"], "loss_weights": None, "lora_target_parameters": None, "use_rslora": False,
     "use_dora": False, "test_split_size": None, "eos_token": None, "completion_only_loss": True,
-    "assistant_only_loss": True,
+    "assistant_only_loss": True, "lora_expert_r": None, "data_seed": None, "split_seed": None, "warmup_ratio": 0.0,
+    "max_prompt_length": None, "lr_scheduler_kwargs": None, "adam_epsilon": 1e-8, "reasoning_turns": "last",
 }  # fmt: skip
 
 Identity = dict[str, Any]  # the JSON object that says which run a checkpoint is of
@@ -47,6 +51,7 @@ def run_identity(
     settings = {name: getattr(recipe, name) for name in (*_FIXED, *_ADJUSTABLE)}
     settings |= {
         "optim": recipe.optim.removesuffix("_fused"),
+        "reasoning_turns": recipe.reasoning_turns,
         "rope_parameters": getattr(config.get_text_config(), "rope_parameters", None),
         "data": steps.mix.digest(),
         "data_version": DATA_VERSION,
@@ -55,6 +60,18 @@ def run_identity(
         "steps": len(steps),
     }
     return json.loads(json.dumps(settings))
+
+
+def has_same_keys(then: Identity, recipe: Recipe) -> bool:
+    """Return whether a checkpoint records this recipe's keys. Its data may still be another."""
+    then = _UNRECORDED | then
+    return all(then[name] == getattr(recipe, name) for name in (*_FIXED, *_ADJUSTABLE))
+
+
+def with_run_defaults(recipe: Recipe, then: Identity | None) -> Recipe:
+    """Fill in the keys whose default has changed between releases: a resumed run keeps what it had."""
+    default: Any = "all" if then is None else (_UNRECORDED | then)["reasoning_turns"]
+    return dataclasses.replace(recipe, reasoning_turns=recipe.reasoning_turns or default)
 
 
 def is_same_run(then: Identity, now: Identity) -> bool:
@@ -72,7 +89,7 @@ def refuse_changes(folder: Path, step: int, then: Identity, now: Identity, recip
 
     then = _UNRECORDED | then
     afresh = "or start afresh in another output_dir, or with --overwrite_output_dir"
-    for name in (*_FIXED, "optim"):
+    for name in (*_FIXED, "optim", "reasoning_turns"):
         if then[name] != now[name]:
             raise UserError(f"{changed(name)}; change it back, {afresh}")
     if not _agree_on_shared_keys(now["rope_parameters"], then["rope_parameters"]):
@@ -96,7 +113,9 @@ def refuse_changes(folder: Path, step: int, then: Identity, now: Identity, recip
         )
     if step > now["steps"]:
         raise UserError(f"cannot resume from {folder}: {_LENGTH} is only {now['steps']}")
-    schedule_stretches = recipe.lr_scheduler_type in ("linear", "cosine") or 0 < recipe.warmup_steps < 1
+    schedule_stretches = (
+        recipe.lr_scheduler_type not in _OPEN_ENDED or 0 < recipe.warmup_steps < 1 or recipe.warmup_ratio
+    )
     labels = dict.fromkeys(_ADJUSTABLE) | ({"steps": _LENGTH} if schedule_stretches else {})
     for name, label in labels.items():
         if then[name] != now[name] and not recipe.allow_recipe_change:

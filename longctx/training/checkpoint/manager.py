@@ -3,7 +3,7 @@
 import sys
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from longctx import atomic
 from longctx.config import Recipe
@@ -14,17 +14,12 @@ from longctx.models.vocabulary import Vocabulary
 from longctx.ownership import MANIFEST, METRICS, MODEL_FILES
 from longctx.training.checkpoint import format as files
 from longctx.training.checkpoint.compatibility import Identity, is_same_run, refuse_changes
-from longctx.training.checkpoint.request import StartRequest
+from longctx.training.checkpoint.request import ResumePoint, StartRequest
 from longctx.training.checkpoint.saved_model import has_same_base, model_record, recorded_vocabulary, weight_renamer
 from longctx.training.engines import Engine
 from longctx.training.reporting.progress import say
 from longctx.training.run_folder import RunFolder
 from longctx.training.runtime.distributed import DistributedContext
-
-
-class _ResumePoint(NamedTuple):
-    folder: Path
-    manifest: files.Manifest
 
 
 class CheckpointManager:
@@ -34,6 +29,7 @@ class CheckpointManager:
         self._recipe, self._run, self._distributed, self._identity = recipe, run, distributed, identity
         self._request = StartRequest.of(recipe)
         self._damaged: list[Path] = []
+        self._kept: dict[str, bytes] = {}
         self._model: dict[str, Any] | None = None  # made when it is first needed, as it may read the whole base
         self._resume = self._choose()
         self.resumed_step: int = self._resume.manifest["step"] if self._resume else 0  # 0 for a new run
@@ -45,6 +41,16 @@ class CheckpointManager:
     def vocabulary(self, spec: ModelSpec) -> Vocabulary | None:
         """Return the vocabulary of the run that is resumed, or None for a new run."""
         return self._resume and recorded_vocabulary(self._resume.manifest, spec)
+
+    def read(self, name: str) -> bytes | None:
+        """Return a file of the checkpoint that the run resumes from, or None if there is no such file."""
+        if self._resume is None or name not in self._resume.manifest["files"]:
+            return None
+        return (self._resume.folder / name).read_bytes()
+
+    def keep(self, name: str, content: bytes) -> None:
+        """Have every later checkpoint hold this file."""
+        self._kept[name] = content
 
     def restore(self, engine: Engine) -> None:
         """Load the checkpoint that the run resumes from, if there is one, into the engine."""
@@ -102,7 +108,8 @@ class CheckpointManager:
                 entries = {name: entry for part in distributed.gather(local) for name, entry in part.items()}
                 if distributed.is_main:
                     entries |= files.write_file(partial / METRICS, (self._run.path / METRICS).read_bytes())
-                    entries |= files.write_file(partial / MODEL_FILES, exporter.files)
+                    for name, content in {MODEL_FILES: exporter.files, **self._kept}.items():
+                        entries |= files.write_file(partial / name, content)
                     files.write_manifest(partial, manifest | {"files": entries})
         except atomic.WriteError as error:
             raise UserError(f"{error}. The checkpoints before it are whole") from None
@@ -111,7 +118,7 @@ class CheckpointManager:
                 _discard(old)
         distributed.barrier()  # a launcher ends every rank once one has exited
 
-    def _choose(self) -> _ResumePoint | None:
+    def _choose(self) -> ResumePoint | None:
         """Return the newest whole checkpoint that this command may resume from, or None to start afresh."""
         request, run = self._request, self._run
         choice, named, candidates = request.resume_from_checkpoint, request.named_checkpoint, request.candidates(run)
@@ -126,12 +133,12 @@ class CheckpointManager:
                 self._damaged.append(folder)
                 self._distributed.print(f"longctx: {folder / damaged} is damaged or missing", file=sys.stderr)
             elif manifest:
-                return _ResumePoint(folder, manifest)
+                return ResumePoint(folder, manifest)
         if named:
             manifest = files.read_manifest(named)
             if (damaged := self._damaged_file(named, manifest)) or not manifest:
                 raise UserError(f"resume_from_checkpoint: {named / str(damaged)} is damaged or missing")
-            return _ResumePoint(named, manifest)
+            return ResumePoint(named, manifest)
         if choice is True:
             raise UserError(f"resume_from_checkpoint is true, but {run.path} has no whole checkpoint to resume from")
         return None

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from longctx.config import Recipe
-from longctx.data.sources import Pins
+from longctx.training.checkpoint.compatibility import has_same_keys
 from longctx.training.checkpoint.format import Manifest, read_manifest
 from longctx.training.run_folder import RunFolder
 
@@ -45,13 +45,23 @@ class StartRequest(NamedTuple):
         return list(run.checkpoints().values())
 
 
-def pins_to_resume(recipe: Recipe, run: RunFolder) -> Pins:
-    """Return the commits at which the run that this recipe will resume read its datasets on the Hub."""
+class ResumePoint(NamedTuple):
+    folder: Path
+    manifest: Manifest
+
+
+def checkpoint_to_resume(recipe: Recipe, run: RunFolder) -> ResumePoint | None:
+    """Return the checkpoint that this recipe will resume from, as far as can be told before the data is read.
+
+    It says how to read that data, and how the model was set up. `CheckpointManager` makes the final choice.
+    """
     request = StartRequest.of(recipe)
     if request.resume_from_checkpoint is False:
-        return {}
+        return None
     for folder in filter(None, (*request.candidates(run), request.named_checkpoint)):
-        manifest = read_manifest(folder)
-        if manifest and (folder == request.named_checkpoint or not request.is_explicit or request.wrote(manifest)):
-            return manifest["identity"].get("hub_revisions", {})
-    return {}
+        if (manifest := read_manifest(folder)) is None:
+            continue
+        is_repeated = request.wrote(manifest) and has_same_keys(manifest["identity"], recipe)
+        if folder == request.named_checkpoint or not request.is_explicit or is_repeated:
+            return ResumePoint(folder, manifest)
+    return None

@@ -1,7 +1,8 @@
-"""What a run shows while it trains: a bar in a terminal, and a line a step in a log."""
+"""What a run shows while it trains: a bar in a terminal or a notebook, and a line a step in a log."""
 
 import contextlib
 import datetime
+import html
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from longctx.training.reporting.metrics import Metrics
 
 STDOUT, STDERR = 1, 2
+_DPO_METRICS = {"rewards/accuracies": "accuracy", "rewards/margins": "margin"}
+_EVAL_METRICS = ("eval_loss", "eval_rewards/accuracies", "needle_accuracy")
 
 
 @contextlib.contextmanager
@@ -30,39 +33,65 @@ def say(line: str) -> None:
     print(line, flush=True)
 
 
+def in_notebook() -> bool:
+    return Console().is_jupyter
+
+
 @contextlib.contextmanager
 def progress_display(total: int, enabled: bool) -> Iterator[Callable[[Metrics], None]]:
     """Yield the function that shows a step's metrics."""
-    console = Console()
-    as_bar = enabled and console.is_terminal
-    bar = Progress(BarColumn(10), TextColumn("{task.description}"), console=console, disable=not as_bar)
-    task = bar.add_task(f"0/{total}", total=total)
     durations: list[float] = []
+    with contextlib.ExitStack() as stack:
+        update = _log_line
+        if enabled and in_notebook():
+            update = _notebook_bar(total)
+        elif enabled and Console().is_terminal:
+            update = stack.enter_context(_terminal_bar(total))
 
-    @unless_closed()
-    def show(metrics: Metrics) -> None:
-        durations.append(metrics["seconds"])
-        recent = durations[1:][-20:] or durations  # the first step also compiles kernels
-        line = _line(metrics, total, sum(recent) / len(recent))
-        bar.update(task, completed=metrics["step"], description=line)
-        if not as_bar:
-            print(line, flush=True)
-        if results := [f"{name} {metrics[name]:.4f}" for name in ("eval_loss", "needle_accuracy") if name in metrics]:
-            print(f"{metrics['step']}/{total}", *results, sep="  ", flush=True)
+        @unless_closed()
+        def show(metrics: Metrics) -> None:
+            durations.append(metrics["seconds"])
+            recent = durations[1:][-20:] or durations  # the first step also compiles kernels
+            update(metrics["step"], _line(metrics, total, sum(recent) / len(recent)))
+            if results := [f"{name} {metrics[name]:.4f}" for name in _EVAL_METRICS if name in metrics]:
+                print(f"{metrics['step']}/{total}", *results, sep="  ", flush=True)
 
+        yield show
+
+
+def _log_line(_step: int, line: str, /) -> None:
+    print(line, flush=True)
+
+
+@contextlib.contextmanager
+def _terminal_bar(total: int) -> Iterator[Callable[[int, str], None]]:
+    bar = Progress(BarColumn(10), TextColumn("{task.description}"), console=Console())
+    task = bar.add_task(f"0/{total}", total=total)
     bar.start()
     try:
-        yield show
+        yield lambda step, line: bar.update(task, completed=step, description=line)
     finally:
-        if as_bar:
-            with unless_closed():
-                bar.stop()
+        with unless_closed():
+            bar.stop()
+
+
+def _notebook_bar(total: int) -> Callable[[int, str], None]:
+    """Return what updates one output in place. rich's bar would need ipywidgets, which many notebooks lack."""
+    from IPython.display import display
+
+    def output(step: int, line: str) -> dict[str, str]:
+        bar = f'<progress value="{step}" max="{total}"></progress>'
+        return {"text/plain": line, "text/html": f'{bar} <span style="white-space: pre">{html.escape(line)}</span>'}
+
+    handle = display(output(0, f"0/{total}"), raw=True, display_id=True)
+    return lambda step, line: handle.update(output(step, line), raw=True)
 
 
 def _line(metrics: Metrics, total: int, seconds_per_step: float) -> str:
     left = datetime.timedelta(seconds=round((total - metrics["step"]) * seconds_per_step))
     mfu = "n/a" if metrics["mfu"] is None else f"{metrics['mfu']:.0%}"
+    rewards = "".join(f"  {label} {metrics[name]:.3f}" for name, label in _DPO_METRICS.items() if name in metrics)
     return (
-        f"{metrics['step']}/{total}  loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  "
-        f"MFU {mfu}  {metrics['peak_memory_gib']:.1f} GiB  {left} left"
+        f"{metrics['step']}/{total}  loss {metrics['loss']:.4f}{rewards}  "
+        f"{metrics['tokens_per_second']:,.0f} tokens/s  MFU {mfu}  {metrics['peak_memory_gib']:.1f} GiB  {left} left"
     )

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import datetime
+import itertools
 import os
 import threading
 import time
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 FAILURE_GRACE_SECONDS = 2.0  # that a failed rank stays alive, for the others to read its message
 
-_FAILURE_KEY = "longctx/failure"
+_RUN_NUMBERS = itertools.count()  # so that a run does not take an earlier run's failure in the store for its own
 _POLL_SECONDS = 0.5
 _JOIN_SECONDS = 1800  # at least, for the slowest rank to import its libraries
 _NO_TIMEOUT = datetime.timedelta(days=14)  # the libraries need a number, and some count milliseconds in 31 bits
@@ -36,7 +37,7 @@ class DistributedContext(contextlib.ExitStack):
     """This process's place among the ranks of a run, of which there may be only one.
 
     It uses the default process group if there is one, and leaves it as it was found. Otherwise it makes the group that
-    the launcher's variables describe, and destroys it at the end of its `with` block.
+    the launcher's variables describe, and destroys it at the end of its `with` block, unless the hooks keep it.
 
     Ranks wait for each other without a timeout, since one may be downloading, reading or writing. Only within
     `step_timeout` does a long wait mean that something hangs.
@@ -133,15 +134,15 @@ class DistributedContext(contextlib.ExitStack):
 
         A thread watches, since the main thread may be stuck in a collective with the rank that failed.
         """
-        store = connect_to_store()
+        store, failure_key = connect_to_store(), f"longctx/failure/{next(_RUN_NUMBERS)}"
         done, peer_failed = threading.Event(), threading.Event()
 
         def watch() -> None:
             with contextlib.suppress(dist.DistError):  # the store goes with the rank that hosts it
                 while not peer_failed.is_set() and not done.wait(_POLL_SECONDS):
-                    if store.check([_FAILURE_KEY]):
+                    if store.check([failure_key]):
                         peer_failed.set()
-                        self._hooks.on_peer_failure(store.get(_FAILURE_KEY).decode())
+                        self._hooks.on_peer_failure(store.get(failure_key).decode())
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
@@ -152,7 +153,7 @@ class DistributedContext(contextlib.ExitStack):
                 watcher.join()
             done.set()
             with contextlib.suppress(dist.DistError):
-                store.compare_set(_FAILURE_KEY, "", f"rank {self.rank} failed: {' '.join(str(error).split())}")
+                store.compare_set(failure_key, "", f"rank {self.rank} failed: {' '.join(str(error).split())}")
             time.sleep(FAILURE_GRACE_SECONDS)
             raise
         finally:
@@ -165,7 +166,10 @@ class DistributedContext(contextlib.ExitStack):
                 set_timeout(group, timeout)
         # After a failure the other ranks may be anywhere, and destroying the group could hang.
         if self._owns_group and dist.is_initialized() and not (failed and self.world_size > 1):
-            destroy_process_group()
+            if self._hooks.keeps_process_group:
+                atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            else:
+                destroy_process_group()
         if self._owns_accelerate_state:
             accelerate_compat.reset_state()
 

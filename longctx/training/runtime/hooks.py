@@ -11,6 +11,10 @@ class ProcessHooks:
     Nothing under `training/` installs a signal handler or exits. The commands do both, by overriding these methods.
     """
 
+    # Whether a process group that the run makes is to outlive it. Ranks that join a second time through one launcher's
+    # store can read each other's stale addresses there, so a program that may train again keeps its group.
+    keeps_process_group = False
+
     def on_train_begin(self) -> None:
         """Learn that the first step is about to start. From now on, a run that is stopped has something to save."""
 
