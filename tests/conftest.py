@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the processes that t
 if not torch.cuda.is_available():
     # Read when Triton is imported: the kernels then run on CPU tensors.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+importlib.import_module("tests.without_fla")  # which imports Triton
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -30,6 +32,6 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _layers_in_pytorch_on_a_cpu(request, monkeypatch):
     """Outside the kernels' own tests a CPU takes the path that users get, not the interpreter."""
-    if request.path.parent.name != "kernels":
+    if "kernels" not in request.path.parts[-3:-1]:
         monkeypatch.setattr("longctx_kernels.runtime.INTERPRETED", False)
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)

@@ -1,12 +1,12 @@
 """What longctx uses of PyTorch beyond its public interface. Each can go once PyTorch has a public name for it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 T = TypeVar("T")
 Module = TypeVar("Module", bound=nn.Module)
@@ -56,6 +56,16 @@ def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def map_tensors(function: Callable[[Tensor], Tensor], nested: T) -> T:
     """Return `nested` with `function` applied to each tensor in its tuples, lists, dicts and model outputs."""
     return tree_map_only(Tensor, function, nested)
+
+
+def map_together(function: Callable[..., object], alike: Sequence[T]) -> T:
+    """Return the first of some like structures, with each tensor replaced by `function` of all those in its place."""
+    return tree_map(lambda *leaves: function(*leaves) if isinstance(leaves[0], Tensor) else leaves[0], *alike)
+
+
+def is_in_backward() -> bool:
+    """Return whether autograd is running this code, as it does a checkpoint's recompute."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def as_plain_tensors() -> contextlib.AbstractContextManager[object]:

@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FunctionType
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
@@ -23,6 +24,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 ATTENTION_IMPLEMENTATION = "_attn_implementation_internal"  # of a config
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a decoder layer
 LOSS_FUNCTION = "_loss_function"  # of a model, behind its `loss_function`
+DISPATCHED_FORWARD = "_old_forward"  # of a module that `is_dispatched`: what the hook calls
+ZERO3_LEAF = "_z3_leaf"  # of a module whose weights ZeRO-3 gathers all at once. DeepSpeed's setter goes by class
 
 _SEQUENTIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -105,6 +108,16 @@ def uses_attention_interface(model: PreTrainedModel) -> bool:
 def is_dispatched(module: nn.Module) -> bool:
     """Return whether a `device_map` has given a module accelerate's hook, which moves its inputs or its weights."""
     return "_hf_hook" in vars(module)
+
+
+def kernel_function(value: object) -> FunctionType | None:
+    """Return a modeling file's global as a function, if it is one.
+
+    Where the `kernels` package is installed, those that a Hub kernel may replace are modules around the function.
+    """
+    if isinstance(value, nn.Module):
+        value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    return value if isinstance(value, FunctionType) else None
 
 
 def is_stateful(model: PreTrainedModel | type | None) -> bool:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from longctx.hf.layers.fusion import RULES
-from longctx.hf.mixers.finding import mixer_of
+from longctx.hf.mixers.base import TokenMixer
+from longctx.hf.mixers.finding import find_mixers
 from longctx.hf.model_info import LayerShape, ModelInfo
 from longctx.memory.capacity import GPU_SHARE, gpu_memory, own_host_room
 from longctx.memory.layer_plan import Activations, Costs, LayerPlan, Shares
@@ -21,16 +23,18 @@ PER_LAYER_INPUT_COPIES = 3
 
 def activation_costs(info: ModelInfo, layers: list[nn.Module], tokens: int, size: int, head_trains: bool) -> Costs:
     """Return the bytes that `tokens` on one GPU take in those `layers`, in a dtype of `size` bytes."""
-    each_its_own = info.layers_differ_in_size and len(info.shapes) == len(layers)
-    shapes = info.shapes if info.layers_differ_in_size else info.shapes[-1:]
+    mixers = find_mixers(info)
+    differ = info.layers_differ_in_size or bool(mixers.recurrent)
+    each_its_own = differ and len(info.shapes) == len(layers)
     modules = layers if each_its_own else itertools.repeat(layers[-1])  # otherwise each counts as the largest
-    sizes = [_layer_bytes(shape, layer, tokens, size) for shape, layer in zip(shapes, modules, strict=False)]
+    parts = list(zip(info.shapes, mixers.by_layer, modules, strict=False))[0 if differ else -1 :]
+    sizes = [_layer_bytes(*part, tokens, size) for part in parts]
     largest = Shares(*map(max, zip(*sizes, strict=True)))
-    shares = tuple(Shares(*(own / most for own, most in zip(one, largest, strict=True))) for one in sizes)
+    shares = tuple(Shares(*(most and own / most for own, most in zip(one, largest, strict=True))) for one in sizes)
 
     hidden, vocab = info.config.hidden_size, info.config.vocab_size
     layer_input, logits = tokens * size * hidden, chunk_rows(tokens, vocab) * vocab * size
-    kept = max((mixer_of(shape).kept_bytes(size) for shape in shapes), key=sum)
+    kept = max((mixer.kept_bytes(size) for mixer in mixers.all), key=sum)
     return Costs(
         len(layers),
         input=layer_input,
@@ -60,12 +64,12 @@ def offloading_as_needed(
     return plan._replace(offloaded=max(plan.offloaded, needed.offloaded))
 
 
-def _layer_bytes(shape: LayerShape, layer: nn.Module, tokens: int, size: int) -> Shares:
-    """Return the bytes of one layer: its residual stream's, and what its mixer and each fusion rule report."""
-    mixer, hidden = mixer_of(shape), shape.hidden_size
+def _layer_bytes(shape: LayerShape, mixers: Sequence[TokenMixer], layer: nn.Module, tokens: int, size: int) -> Shares:
+    """Return the bytes of one layer: its residual stream's, and what its mixers and each fusion rule report."""
+    hidden, kept = shape.hidden_size, sum(sum(mixer.kept_bytes(size)) for mixer in mixers)
     residual = Activations(rest=3 * hidden, in_attention=3 * hidden, around_mlp=4.5 * hidden)
-    parts = [residual, mixer.activations(), *(rule.activations(layer, shape) for rule in RULES)]
-    return Shares(tokens * sum(mixer.kept_bytes(size)), *(tokens * size * sum(v) for v in zip(*parts, strict=True)))
+    parts = [residual, *(mixer.activations() for mixer in mixers), *(rule.activations(layer, shape) for rule in RULES)]
+    return Shares(tokens * kept, *(tokens * size * sum(v) for v in zip(*parts, strict=True)))
 
 
 def _shared_width(info: ModelInfo, layers: list[nn.Module]) -> float:

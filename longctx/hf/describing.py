@@ -7,15 +7,12 @@ from torch import Tensor
 from transformers import Cache
 
 from longctx.hf import implicit_state
-from longctx.hf.activations import offloading_as_needed
 from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext, InputForm
 from longctx.hf.batch.documents import Documents, check_cu_seq_lens
 from longctx.hf.batch.masks import padding_of, real_tokens
 from longctx.hf.layers.rope_tables import length_dependent_from, refuse_length_dependent_rope
-from longctx.hf.mixers.finding import refuse_packing
+from longctx.hf.mixers.finding import CACHE_NAMES, refuse_packing
 from longctx.hf.state import PatchState
-from longctx.memory.layer_plan import LayerPlan
-from longctx_kernels.runtime import say_once
 
 
 def describe_batch(state: PatchState, arguments: dict[str, Any]) -> BatchContext:
@@ -32,15 +29,20 @@ def describe_batch(state: PatchState, arguments: dict[str, Any]) -> BatchContext
         return given
 
     shard, positions = given.shard if isinstance(given, BatchContext) else given, arguments.get("position_ids")
-    past = 0 if cache is None else cache.get_seq_length()
-    real = real_tokens(mask, inputs, past if cache is not None else None)
+    past = cache.get_seq_length() if cache is not None and state.mixers.has_attention else 0
+    real = real_tokens(mask, inputs, past if cache is not None and state.mixers.has_attention else None)
     if shard is None:
         check_cu_seq_lens(arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k"))
-        documents = Documents.find(real, positions, arguments.get("cu_seq_lens_q"))
-        refuse_packing(state.mixers.crossing_document_edges, documents)
+        documents = Documents.find(real, positions, arguments.get("cu_seq_lens_q"), arguments.get("seq_idx"))
+        documents = documents.branching(arguments.get("branch_starts"), positions)
+        refuse_packing(state.mixers.out_of_reach, documents)
+        if cache is not None and state.mixers.recurrent and real.shape[1] > 1:
+            refuse_packing("one recurrent state for each row in its cache", documents, "pass no cache")
     else:
         _check_shardable(state, form)
-        documents = Documents(real, ~real)  # the shard knows where they begin
+        documents = Documents.of_shard(real)
+    if (documents if shard is None else shard.documents).forks is not None:
+        _check_branchable(state, form, positions if shard is None else shard.position_ids)
     if positions is None:
         positions = _default_positions(documents, padding, past)
 
@@ -48,14 +50,17 @@ def describe_batch(state: PatchState, arguments: dict[str, Any]) -> BatchContext
     if not state.rope_per_document:
         refuse_length_dependent_rope(state.info.config, documents, positions)
     elif not implicit_state.is_generating():
-        rope_lengths = documents.lengths(positions) if shard is None else shard.document_lengths
+        if shard is None:
+            rope_lengths = documents.lengths(positions)
+        else:
+            rope_lengths = shard.local_part(shard.documents.lengths(shard.position_ids))
     return BatchContext(
         documents,
         positions,
         form,
         shard,
         rope_lengths,
-        _plan(state, real) if torch.is_grad_enabled() and cache is None else state.options.plan,
+        state.options.plan,
         fp8_attention=state.options.fp8_attention and cache is None,  # a whole cache would be rounded for each token
         fp8_linear=state.options.fp8_linear and cache is None,
         attention_backend=state.options.attention_backend,
@@ -67,29 +72,28 @@ def inputs_of(arguments: dict[str, Any]) -> Tensor | None:
 
 
 def cache_of(arguments: dict[str, Any]) -> Cache | None:
-    """Return the KV cache among a call's arguments, under either name that transformers has given it."""
-    return next((arguments[name] for name in ("past_key_values", "cache") if arguments.get(name) is not None), None)
+    """Return the cache among a call's arguments, under any name that transformers has given it."""
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
 def _check_shardable(state: PatchState, form: InputForm) -> None:
-    if state.mixers.unshardable:
-        raise NotImplementedError(f"sequence parallelism cannot run a model that has {state.mixers.unshardable}")
+    if state.mixers.out_of_reach:
+        raise NotImplementedError(f"sequence parallelism cannot run a model that has {state.mixers.out_of_reach}")
     if not state.rope_per_document and length_dependent_from(state.info.config) is not None:
         raise NotImplementedError("sequence parallelism cannot run length-dependent RoPE that layers compute")
     if form.has_cache or form.is_padded:
         raise NotImplementedError("a sharded batch takes no KV cache, and its attention_mask goes into `shard`")
 
 
-def _plan(state: PatchState, real: Tensor) -> LayerPlan:
-    """Return the run's plan, with as many layers offloaded as the user asks for or as this batch needs."""
-    plan, offload, layers = state.options.plan, state.options.offload_activations, state.checkpointed_layers()
-    if offload:
-        return plan._replace(offloaded=len(layers))
-    if offload is None and layers:
-        plan = offloading_as_needed(state.info, plan, layers, real.numel(), real.device)
-        if plan != state.options.plan:
-            say_once("activations do not all fit on the GPU; some wait in pinned host memory")
-    return plan
+def _check_branchable(state: PatchState, form: InputForm, positions: Tensor | None) -> None:
+    if form.has_cache:
+        raise NotImplementedError("a batch with branch_starts takes no cache")
+    limit = length_dependent_from(state.info.config)
+    if limit is not None and positions is not None and positions.max() >= limit:
+        raise NotImplementedError(
+            f"this model's RoPE (longrope or dynamic) follows a document's length beyond {limit} tokens, "
+            "so a trunk cannot serve its branches; pass whole documents, and no branch_starts"
+        )
 
 
 def _default_positions(documents: Documents, padding: Tensor | None, past: int | Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """All of the state that does not travel in arguments, each piece with the reason why it cannot.
 
 - transformers hands keyword arguments to a layer's attention, but not to its MLP, its linear layers, its rotary
-  embedding or its checkpoint function. Those find the batch in one context variable.
+  embedding, its scans or its checkpoint function. Those find the batch in one context variable.
 - Trainer overwrites each layer's checkpoint function, and a layer that checkpoints drops the KV cache that generate()
   needs. So each pass sets both again.
 - A causal LM calls its own head and loss function, and takes neither as an argument. So they are swapped for a pass.
-- Nothing in a model says which of its layers attend. So hooks watch a pass.
+- Nothing in a model says for sure which of its layers mix tokens. So hooks watch a pass.
+- Mamba hands its decoder no keywords, and a multimodal model hands it embeddings and not their ids. So the decoder can
+  look up what the forwards around it were given.
 """
 
 import contextlib
@@ -27,8 +29,8 @@ from longctx.memory.recompute import Checkpointer, LayerRun
 class Observed:
     """What a pass has shown of its layers."""
 
-    attention_calls: int = 0
-    layers_without_attention: list[nn.Module] = field(default_factory=list)
+    mixer_calls: int = 0
+    layers_without_mixer: list[nn.Module] = field(default_factory=list)
 
 
 class _Scope(NamedTuple):
@@ -37,6 +39,7 @@ class _Scope(NamedTuple):
     observed: Observed | None = None
     layer: LayerRun | None = None
     generating: bool = False
+    outer_arguments: dict[str, Any] | None = None
 
 
 _scope = ContextVar("longctx_scope", default=_Scope())  # noqa: B039 (it is a tuple)
@@ -60,9 +63,22 @@ def generating() -> contextlib.AbstractContextManager[None]:
     return _entering(generating=True)
 
 
-def note_attention_call() -> None:
+def in_batch(batch: BatchContext | None) -> contextlib.AbstractContextManager[None]:
+    return _entering(batch=batch)
+
+
+def outer_arguments() -> dict[str, Any]:
+    """Return the arguments of the forward around the decoder that last called `handing_down`, if one is running."""
+    return _scope.get().outer_arguments or {}
+
+
+def handing_down(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return _entering(outer_arguments=arguments)
+
+
+def note_mixer_call() -> None:
     if observed := _scope.get().observed:
-        observed.attention_calls += 1
+        observed.mixer_calls += 1
 
 
 def checkpoint_layer(layer: Callable[..., Any], *args: Any) -> Any:
@@ -71,7 +87,9 @@ def checkpoint_layer(layer: Callable[..., Any], *args: Any) -> Any:
 
 
 @contextlib.contextmanager
-def decoder_pass(info: ModelInfo, batch: BatchContext, checkpointed: list[nn.Module]) -> Iterator[Observed]:
+def decoder_pass(
+    info: ModelInfo, batch: BatchContext, checkpointed: list[nn.Module], watched: list[nn.Module]
+) -> Iterator[Observed]:
     """Set everything up for one pass of a decoder over `batch`, and yield what that pass shows."""
     observed = Observed()
     for layer in checkpointed:
@@ -81,7 +99,7 @@ def decoder_pass(info: ModelInfo, batch: BatchContext, checkpointed: list[nn.Mod
             if module.training and getattr(module, "gradient_checkpointing", False):
                 stack.enter_context(swapped(vars(module), "gradient_checkpointing", False))
         if batch.shard is not None or batch.documents.real.shape[1] > 1:  # hooks would slow every decoding step
-            _watch(info.layers, observed, stack)
+            _watch(watched, observed, stack)
         checkpointer = Checkpointer(batch.plan, len(checkpointed), _in_layer(batch))
         stack.enter_context(_entering(batch=batch, checkpointer=checkpointer, observed=observed, layer=None))
         yield observed
@@ -120,11 +138,11 @@ def _watch(layers: list[nn.Module], observed: Observed, stack: contextlib.ExitSt
     calls_before: list[int] = []
 
     def enter(*_: object) -> None:
-        calls_before.append(observed.attention_calls)
+        calls_before.append(observed.mixer_calls)
 
     def leave(layer: nn.Module, *_: object) -> None:
-        if calls_before.pop() == observed.attention_calls:
-            observed.layers_without_attention.append(layer)
+        if calls_before.pop() == observed.mixer_calls:
+            observed.layers_without_mixer.append(layer)
 
     for layer in layers:
         stack.enter_context(layer.register_forward_pre_hook(enter))

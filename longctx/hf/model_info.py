@@ -97,6 +97,12 @@ class ModelInfo:
         return [module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     @cached_property
+    def outer_layers(self) -> list[GradientCheckpointingLayer]:
+        """The layers without those that lie within another, as some of Zamba's do."""
+        inner = {module for layer in self.layers for child in layer.children() for module in child.modules()}
+        return [layer for layer in self.layers if layer not in inner]
+
+    @cached_property
     def shapes(self) -> list[LayerShape]:
         return layer_shapes(self.config)
 

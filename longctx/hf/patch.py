@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from longctx._compat.transformers import (
     ATTENTION_IMPLEMENTATION,
     CHECKPOINT_FUNCTION,
+    ZERO3_LEAF,
     attention_implementation,
     uses_attention_interface,
 )
@@ -22,10 +23,12 @@ from longctx.hf.layers.fusion import fuse
 from longctx.hf.loss.forward import causal_lm_forward
 from longctx.hf.mixers.attention_function import NAME, attend
 from longctx.hf.mixers.finding import find_mixers, sparse_attention_in_config
+from longctx.hf.mixers.recurrent.costs import UNKNOWN
+from longctx.hf.mixers.recurrent.forwards import patch_mixer
 from longctx.hf.model_info import ModelInfo
 from longctx.hf.overrides import override, restore
 from longctx.hf.state import PatchOptions, PatchState
-from longctx.hf.wrappers import prompt_learning_forward, text_only_forward
+from longctx.hf.wrappers import handing_down_forward, prompt_learning_forward, text_only_forward
 from longctx_kernels.attention.dispatch import check_backend_name
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,8 +49,9 @@ def patch(
     fp8_attention: bool = False,
     fp8_linear: bool = False,
     attention_backend: str | None = None,
+    share_prefixes: bool = True,
 ) -> Model:
-    """Give a causal LM longctx's attention, chunked loss, checkpointing and fused layers, in place.
+    """Give a causal LM longctx's attention and scans, chunked loss, checkpointing and fused layers, in place.
 
     Args:
         model: a transformers model, or a PEFT model around one.
@@ -58,12 +62,14 @@ def patch(
             A call that is given a KV cache, as in generate(), uses neither.
         attention_backend: "hopper", "cudnn", "triton" or "torch": attention runs there, or raises with the reason.
             By default each call takes the fastest backend that can run it.
+        share_prefixes: compute what a batch's documents begin with once, wherever that is exact and saves time.
     """
     options = PatchOptions(
         offload_activations=offload_activations,
         fp8_attention=fp8_attention,
         fp8_linear=fp8_linear,
         attention_backend=attention_backend,
+        share_prefixes=share_prefixes,
     )
     return apply_patch(model, options)
 
@@ -82,13 +88,19 @@ def apply_patch(model: Model, options: PatchOptions) -> Model:
     vars(outer)[_STATE] = state
     for part in (module for module in outer.modules() if isinstance(module, PreTrainedModel)):
         state.originals.append((part.config, ATTENTION_IMPLEMENTATION, attention_implementation(part.config)))
-    outer.set_attn_implementation(NAME)
+    if state.mixers.has_attention:
+        outer.set_attn_implementation(NAME)
     for module in (module for module in (decoder, *info.layers) if hasattr(module, "gradient_checkpointing")):
         for attribute, value in (("gradient_checkpointing", True), (CHECKPOINT_FUNCTION, checkpoint_layer)):
             state.originals.append((module, attribute, getattr(module, attribute, None)))
             setattr(module, attribute, value)
 
     fuse(decoder)
+    for module, mixer in state.mixers.recurrent.items():
+        patch_mixer(module, is_known=mixer.name != UNKNOWN)
+        # A mixer reads its convolution's weight without calling it, and may call its parts once for each document.
+        state.originals.append((module, ZERO3_LEAF, getattr(module, ZERO3_LEAF, False)))
+        setattr(module, ZERO3_LEAF, True)
     for linear in fp8_linears:
         use_fp8(linear)
     rope_tables.keep_exact(outer, decoder)
@@ -98,7 +110,8 @@ def apply_patch(model: Model, options: PatchOptions) -> Model:
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         override(model, prompt_learning_forward)
     if info.head is not None:
-        override(outer, functools.partial(causal_lm_forward, state))
+        forward = functools.partial(causal_lm_forward, state)
+        override(outer, forward if state.mixers.has_attention else functools.partial(handing_down_forward, forward))
     return model
 
 
@@ -112,6 +125,12 @@ def unpatch(model: Model) -> Model:
     return model
 
 
+def options_of(model: nn.Module) -> PatchOptions | None:
+    """Return the options that a model was patched with, or None if it is not patched."""
+    state = vars(ModelInfo.of(model).model).get(_STATE)
+    return state and state.options
+
+
 def check_patchable(info: ModelInfo) -> None:
     """Raise NotImplementedError, with the reason, if `patch` cannot make this model exact."""
     model, decoder = info.model, info.decoder
@@ -121,6 +140,8 @@ def check_patchable(info: ModelInfo) -> None:
         "encoder_hidden_states" in parameters and hasattr(decoder.config, "is_decoder")
     ):
         reason = "it is, or comes from, an encoder or an encoder-decoder"
+    elif decoder is not None and (mixers := find_mixers(info)).recurrent and not mixers.has_attention:
+        return
     elif decoder is None or not uses_attention_interface(decoder) or not info.layers:
         reason = "it does not use transformers' attention interface"
     elif "position_ids" not in parameters:

@@ -17,6 +17,7 @@ class PatchOptions:
     fp8_attention: bool = False
     fp8_linear: bool = False
     attention_backend: str | None = None
+    share_prefixes: bool = True
     plan: LayerPlan = field(default_factory=LayerPlan)  # the same on all ranks, but for what is offloaded
 
 

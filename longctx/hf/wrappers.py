@@ -8,7 +8,7 @@ from longctx.hf.batch.context import BATCH_KEYWORD
 from longctx.hf.batch.documents import Documents
 from longctx.hf.batch.masks import real_tokens
 from longctx.hf.batch.shard import Shard
-from longctx.hf.implicit_state import swapped
+from longctx.hf.implicit_state import handing_down, swapped
 from longctx.hf.mixers.finding import refuse_packing
 from longctx.hf.overrides import Forward, by_name
 
@@ -28,8 +28,18 @@ def text_only_forward(model: nn.Module, stock: Forward, *args: Any, **kwargs: An
     if isinstance(arguments.get(BATCH_KEYWORD), Shard):  # some would start a KV cache, which a shard cannot use
         arguments["use_cache"] = False
     # In training, some insist on being told which tokens are images. Their submodules keep their own mode.
-    with swapped(vars(model), "training", False):
+    with swapped(vars(model), "training", False), handing_down(arguments):
         return stock(**arguments)
+
+
+def handing_down_forward(forward: Forward, model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Run a causal LM's patched `forward` so that its decoder learns of the documents, even if the model drops them."""
+
+    def stock_handing_down(**arguments: Any) -> Any:
+        with handing_down(arguments):
+            return stock(**arguments)
+
+    return forward(model, stock_handing_down, *args, **kwargs)
 
 
 def prompt_learning_forward(_model: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,11 @@ class ShardedSequence:
         self.tokens, self.groups = tokens, groups
         self._ring_indices = zigzag_indices(tokens, groups.ring.size, groups.ulysses.size, device)
         self._local_indices = self._ring_indices.view(groups.sequence.size, -1)[groups.sequence.rank]
+        self.held = len(self._local_indices)  # by each rank, padding included
+
+    def slots(self) -> Tensor:
+        """Return where each token lies, among all the ranks' rows in order."""
+        return self._ring_indices.flatten().argsort()[: self.tokens]
 
     def local_part(self, whole: Tensor, padding: float = 0) -> Tensor:
         """Return this rank's rows of a tensor of [tokens, ...]. All ranks get equally many, padded if need be."""
@@ -35,7 +40,7 @@ class ShardedSequence:
 
     def whole(self, local_part: Tensor) -> Tensor:
         """Gather what `local_part` has cut, on every rank. All ranks must use the result in the same way."""
-        return _Gather.apply(local_part, self.groups)[self._ring_indices.flatten().argsort()[: self.tokens]]
+        return _Gather.apply(local_part, self.groups)[self.slots()]
 
     def local_spans(self, spans: Spans) -> list[Spans | None]:
         """Return the whole sequence's spans as `attend` takes them: this rank's against each rank's keys."""

@@ -18,6 +18,7 @@ from longctx.data.mix import Mix
 from longctx.data.sources import Files
 from longctx.data.steps import Steps
 from longctx.errors import UserError
+from longctx.hf.mixers.recurrent.forwards import use_pytorch_functions
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.building import build_model
 from longctx.models.loading import attention_backends, dry_run
@@ -76,6 +77,7 @@ def check_gradient(recipe: Recipe, hooks: ProcessHooks) -> None:
             stock = type(stock).from_pretrained(
                 folder, config=stock.config, dtype=torch.float32, attn_implementation="eager"
             )
+            use_pytorch_functions(stock)
             stock = make_trainable(stock, recipe, spec).eval()
             stock.load_state_dict(before, strict=False)
             used = [torch.tensor(mix[document].input_ids).long() for document in step.documents.tolist()]

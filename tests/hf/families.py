@@ -85,6 +85,7 @@ SETTINGS = {
     "qwen4_exp": _INDEXER,
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 32},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "use_cache": False},  # its cache breaks the backward
     "xlnet": {"d_head": 8},
     "youtu": {"pad_token_id": None},  # whose row from_pretrained would zero, in the tied head too
     "zaya": {"num_experts_per_tok": 1},

@@ -6,6 +6,8 @@ import itertools
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import tests.without_fla  # noqa: F401
+
 VOCAB = 97
 TINY = {
     "vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
@@ -152,3 +154,50 @@ BATCHES = {
 
 def real(batch):
     return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+
+
+def branched(*trees):
+    """One packed row, and the whole documents that it stands for. A tree is a trunk's length and (fork, length)s."""
+    ids, positions, starts, documents, owned = [], [], [], [], []
+    for length, *branches in trees:
+        (trunk,) = random_documents(length)
+        for fork, own in [(0, trunk), *((fork, random_documents(count)[0]) for fork, count in branches)]:
+            ids.append(own)
+            positions.append(fork + torch.arange(len(own)))
+            starts.append((torch.arange(len(own)) == 0) & (fork > 0))
+            documents.append(torch.cat([trunk[:fork], own]))
+            owned.append(fork)
+    batch = {"input_ids": ids, "position_ids": positions, "branch_starts": starts}
+    return {name: torch.cat(parts)[None] for name, parts in batch.items()}, list(zip(documents, owned, strict=True))
+
+
+def each_path_alone(model, paths):
+    """As `each_alone`, for the tokens of each document from its fork on."""
+    logits = [model(input_ids=document[None], use_cache=False).logits[0, fork:].float() for document, fork in paths]
+    targets = torch.cat([document[fork + 1 :] for document, fork in paths])
+    loss = torch.nn.functional.cross_entropy(torch.cat([rows[:-1] for rows in logits]), targets)
+    return torch.cat(logits).detach(), loss.detach(), gradients(model, loss)
+
+
+def with_shared_prefixes():
+    """Two groups under one system prompt, with a repeat, a document that only starts another, and a stranger."""
+    system, first, second, *ends = random_documents(9, 20, 14, 5, 1, 7, 3, 6, 11)
+    a, b = torch.cat([system, first]), torch.cat([system, second])
+    documents = [
+        (a, ends[0]),
+        (b, ends[1]),
+        (a[:24], ends[2]),
+        (ends[5],),
+        (b, ends[3]),
+        (a, ends[0]),
+        (a,),
+        (b, ends[4]),
+    ]
+    return [torch.cat(parts) for parts in documents]
+
+
+def assert_same_step(loss, found, want, expected, tolerance=2e-4):
+    torch.testing.assert_close(loss, want)
+    # An expert that no real token chose has no gradient, or one of zeros.
+    zeros = {name: torch.zeros_like(gradient) for name, gradient in (found | expected).items()}
+    assert_same_gradients(zeros | found, zeros | expected, tolerance)

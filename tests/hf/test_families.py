@@ -64,12 +64,6 @@ def test_the_walk_notices_what_attention_ignores(family, ignored, monkeypatch):
     longctx.register()
 
 
-def test_padding_inside_a_row_with_recurrent_layers():
-    tokens = random_documents(5)[0][None]
-    with pytest.raises(NotImplementedError, match="padding inside a row"):
-        longctx.patch(tiny_family("lfm2"))(tokens, attention_mask=torch.tensor([[1, 1, 0, 1, 1]]), labels=tokens)
-
-
 def test_a_temperature_that_follows_the_place_in_the_row():
     model = longctx.patch(tiny_family("llama4_text", layer_types=["full_attention"] * 4))
     with pytest.raises(NotImplementedError, match="temperature"):
@@ -104,8 +98,3 @@ def test_a_shrunken_config_keeps_each_type_of_layers_own_sizes():
     config = tiny_family("gemma4_unified_text").config
     small = shrink_config(config)
     assert (small.num_hidden_layers, small.num_kv_shared_layers, sizes(small)) == (2, 0, sizes(config))
-
-
-def test_sequence_parallelism_without_attention_heads():
-    with pytest.raises(ValueError, match="needs attention heads"):
-        longctx.SequenceParallel(1, tiny_family("mamba").config)

@@ -29,7 +29,10 @@ def test_towers_are_all_that_text_does_not_reach():
     assert in_towers == set(info.model.parameters()) - info.text_parameters()
 
 
-def test_a_hybrid_names_the_mixers_that_cannot_be_packed():
-    assert find_mixers(ModelInfo.of(tiny_model())).crossing_document_edges is None
-    mixers = find_mixers(ModelInfo.of(tiny_family("lfm2")))
-    assert mixers.crossing_document_edges == mixers.unshardable == "recurrent or convolution layers (conv)"
+def test_each_layer_has_its_own_mixers():
+    def names(model):
+        return [[mixer.name for mixer in mixers] for mixers in find_mixers(ModelInfo.of(model)).by_layer]
+
+    assert names(tiny_model()) == [["attention"]] * 2
+    assert names(tiny_family("falcon_h1")) == [["Mamba2", "attention"]] * 4
+    assert names(tiny_family("nemotron_h")) == [["Mamba2"], [], ["attention"], []]

@@ -36,9 +36,10 @@ def tokens():
 
 
 @pytest.mark.parametrize("family", RECURRENT)
-def test_recurrent_layers_under_packing(build, family, tokens):
-    model = build(family, **RECURRENT[family]).eval()
-    with pytest.raises(NotImplementedError, match="recurrent"):
+def test_recurrent_layers_under_packing_need_the_whole_patch(family, tokens):
+    longctx.register()
+    model = tiny_model(family, "longctx", **RECURRENT[family]).eval()
+    with pytest.raises(NotImplementedError, match=r"recurrent.*use longctx.patch"):
         model(**packed(random_documents(5, 6)))
     stock = tiny_model(family, **RECURRENT[family]).eval()
     torch.testing.assert_close(model(tokens).logits, stock(tokens).logits, atol=1e-4, rtol=1e-4)

@@ -23,7 +23,7 @@ from longctx.models.flops import ModelFlops
 from longctx.training.plan.fit import fit
 from longctx.training.plan.hardware import Hardware
 from tests.hf.families import tiny_family
-from tests.hf.models import BATCHES, assert_same_gradients, each_alone, gradients, packed, random_documents, real
+from tests.hf.models import BATCHES, assert_same_step, each_alone, gradients, packed, random_documents, real
 from tests.parallel.ranks import on_ranks
 
 EXACT = "exact"
@@ -138,13 +138,13 @@ class _Trial:
         with torch.no_grad():
             _assert_same_logits(self.model.eval()(**batch, use_cache=False).logits[real(batch)], logits)
         got = self.model.train()(**batch, labels=batch["input_ids"]).loss
-        _assert_same_step(got, gradients(self.model, got), loss, expected)
+        assert_same_step(got, gradients(self.model, got), loss, expected)
 
     def own_loss(self):
         """What a model adds to the cross entropy, such as a router's loss, is over the batch's real tokens."""
         left, right = (BATCHES[side](self.documents) for side in ("left", "right"))
         got = self.model.train()(**left, labels=left["input_ids"], **self.router).loss
-        _assert_same_step(got, gradients(self.model, got), *self._stock_step(right))
+        assert_same_step(got, gradients(self.model, got), *self._stock_step(right))
 
     def estimates(self):
         """On a GPU each training step reads the model's sizes, to decide what to offload and to report MFU."""
@@ -168,13 +168,13 @@ class _Trial:
         with torch.no_grad():
             inputs = parallel.shard(packed(self.documents))
             _assert_same_logits(parallel.gather(self.model.eval()(**inputs).logits, inputs), logits)
-        _assert_same_step(*self._sharded_step(parallel, packed(self.documents)), loss, expected)
+        assert_same_step(*self._sharded_step(parallel, packed(self.documents)), loss, expected)
 
     def default_split(self):
         """Ulysses, wherever the KV heads allow it. On one document, so that the model's own loss is the oracle."""
         batch = {"input_ids": self.documents[0][None]}
         got = self._sharded_step(longctx.SequenceParallel(2, self.model.config), batch, **self.router)
-        _assert_same_step(*got, *self._stock_step(batch))
+        assert_same_step(*got, *self._stock_step(batch))
 
     def _sharded_step(self, parallel, batch, **options):
         loss = self.model.train()(**parallel.shard(batch | {"labels": batch["input_ids"]}), **options).loss
@@ -186,10 +186,3 @@ class _Trial:
 
 def _assert_same_logits(got, want):
     torch.testing.assert_close(got, want, atol=TOLERANCE, rtol=TOLERANCE)
-
-
-def _assert_same_step(loss, found, want, expected):
-    torch.testing.assert_close(loss, want)
-    # An expert that no real token chose has no gradient, or one of zeros.
-    zeros = {name: torch.zeros_like(gradient) for name, gradient in (found | expected).items()}
-    assert_same_gradients(zeros | found, zeros | expected, TOLERANCE)

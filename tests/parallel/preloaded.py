@@ -3,6 +3,9 @@
 import contextlib
 import gc
 
+import tests.without_fla
+
+# isort: split
 import longctx.training.loop  # noqa: F401
 import tests.hf.models  # noqa: F401
 

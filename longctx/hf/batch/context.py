@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
+from longctx.hf.batch.branches import BranchSpans
 from longctx.hf.batch.cached_layout import CachedLayout
 from longctx.hf.batch.documents import Documents
 from longctx.hf.batch.layout import Layout
 from longctx.hf.batch.masks import CausalMask
+from longctx.hf.batch.recurrence import Recurrence
+from longctx.hf.batch.segments import Segments
 from longctx.hf.batch.shard import Shard
 from longctx.memory.layer_plan import LayerPlan
 
@@ -32,6 +36,8 @@ class _Layouts:
 
     def __init__(self) -> None:
         self.by_kind: dict[tuple[object, ...], Layout | CachedLayout] = {}
+        self.branches_by_window: dict[int | None, BranchSpans] = {}
+        self.segments: Segments | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +51,44 @@ class BatchContext:
     fp8_attention: bool = False
     fp8_linear: bool = False
     attention_backend: str | None = None
+    recurrence: Recurrence | None = None  # in a hybrid, unless the call has a cache and so each row is one sequence
     _layouts: _Layouts = field(default_factory=_Layouts)
+
+    def with_tokens(
+        self, documents: Documents, position_ids: Tensor, form: InputForm, shard: Shard | None
+    ) -> BatchContext:
+        """Return the context of other tokens, under the same options."""
+        return replace(
+            self, documents=documents, position_ids=position_ids, form=form, shard=shard, _layouts=_Layouts()
+        )
+
+    @property
+    def segments(self) -> Segments:
+        """The host's view of the whole batch. The first use waits for the device."""
+        if self._layouts.segments is None:
+            self._layouts.segments = Segments.of(self.documents) if self.shard is None else self.shard.segments
+        return self._layouts.segments
+
+    @property
+    def has_branches(self) -> bool:
+        return (self.shard or self).documents.forks is not None and self.segments.has_branches
+
+    @cached_property
+    def has_plain_rows(self) -> bool:
+        """Whether each row is one document from its first slot on, with any padding behind it. Waits for the device."""
+        real, begins, _ = self.documents
+        return self.shard is None and not (begins[:, 1:] | (real[:, 1:] & ~real[:, :-1])).any()
+
+    def branch_spans(self, window: int | None) -> BranchSpans:
+        if window not in self._layouts.branches_by_window:
+            self._layouts.branches_by_window[window] = BranchSpans.of(self.segments, window)
+        return self._layouts.branches_by_window[window]
 
     def layout(self, mask: CausalMask, query: Tensor, key: Tensor, decodes: bool) -> Layout | CachedLayout:
         """Return the layout for one layer's attention. Layers with the same kind of mask share one."""
         kind = mask.window, mask.first_key, mask.padding is None, key.shape[2], query.device, decodes
         if kind not in self._layouts.by_kind:
-            documents = Documents(*(part.to(query.device) for part in self.documents))
+            documents = self.documents.to(query.device)
             build = CachedLayout.of if decodes else Layout.of
             self._layouts.by_kind[kind] = build(mask, query, key, documents, self.position_ids)
         return self._layouts.by_kind[kind]

@@ -13,14 +13,20 @@ from longctx_kernels.runtime import require
 
 
 class Documents(NamedTuple):
-    """The documents of a batch, as two boolean tensors of [batch, tokens]."""
+    """The documents of a batch, as tensors of [batch, tokens]. A branch counts as one, but for its `forks`."""
 
     real: Tensor  # not padding
     begins: Tensor  # the first real token of a document, or of a row
+    forks: Tensor | None = None  # at a branch's first token, how many of its trunk's it continues; elsewhere 0
 
     @staticmethod
-    def find(real: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Documents:
-        """Find the documents by `cu_seq_lens` if given; otherwise one begins where a position does not step by one."""
+    def find(
+        real: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None, seq_idx: Tensor | None = None
+    ) -> Documents:
+        """Find the documents by `cu_seq_lens` if given; otherwise one begins where a position does not step by one.
+
+        One also begins wherever `seq_idx` changes.
+        """
         if real.shape[1] == 1 and cu_seq_lens is None:  # a decoding step, which these many small kernels would slow
             return Documents(real, real)
         index = _columns(real)
@@ -36,7 +42,37 @@ class Documents(NamedTuple):
             advance = step(text_positions(position_ids).to(real.device).expand(real.shape))
             # Across padding inside a row, positions may count the padding or skip it.
             begins |= (advance != 1) & (advance != index - previous)
+        if seq_idx is not None:
+            begins |= step(seq_idx.to(real.device).expand(real.shape)) != 0
         return Documents(real, begins & real)
+
+    @staticmethod
+    def of_shard(real: Tensor) -> Documents:
+        """Return the documents of one rank's part. Only its `Shard` knows where they begin."""
+        return Documents(real, ~real)
+
+    def branching(self, branch_starts: Tensor | None, position_ids: Tensor | None) -> Documents:
+        """Return these documents with branches. A branch's first position says where it leaves its trunk."""
+        if branch_starts is None:
+            return self
+        if position_ids is None or branch_starts.shape != self.real.shape:
+            raise ValueError(f"branch_starts must be {list(self.real.shape)}, as the input is, and needs position_ids")
+        starts = branch_starts.to(self.real.device, torch.bool) & self.real
+        positions = text_positions(position_ids).to(self.real.device).expand(self.real.shape)
+        trunk = _columns(self.real).where(self.begins & ~starts, -1).cummax(1).values
+        forks = positions - positions.gather(1, trunk.clamp(min=0))
+        forks = forks.where((forks > 0) & (trunk >= 0), -1)  # which `Segments` refuses, once it is on the host
+        return Documents(self.real, self.begins | starts, forks * starts)
+
+    def to(self, device: torch.device) -> Documents:
+        return Documents(
+            self.real.to(device), self.begins.to(device), None if self.forks is None else self.forks.to(device)
+        )
+
+    def end_to_end(self) -> Documents:
+        """Return the real tokens as one row."""
+        real, begins = self.real[self.real][None], self.begins[self.real][None]
+        return Documents(real, begins, None if self.forks is None else self.forks[self.real][None])
 
     def is_packed(self) -> bool:
         """Return whether any row holds several documents. Waits for the device."""
@@ -71,7 +107,8 @@ class Documents(NamedTuple):
         if shift_labels is None:
             return self._of_next_token(given.masked_fill(self.begins, IGNORE))
         if input_ids is not None:
-            given = given.masked_fill(given == self._of_next_token(input_ids.masked_fill(~self.begins, IGNORE)), IGNORE)
+            firsts = self.begins if self.forks is None else self.begins & (self.forks == 0)
+            given = given.masked_fill(given == self._of_next_token(input_ids.masked_fill(~firsts, IGNORE)), IGNORE)
         return given.masked_fill(~self.real, IGNORE)
 
     def _of_next_token(self, values: Tensor) -> Tensor:

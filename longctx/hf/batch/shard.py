@@ -1,24 +1,38 @@
 """One rank's part of a batch under sequence parallelism."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
+from longctx.hf.batch.documents import Documents
+from longctx.hf.batch.segments import Segments
+from longctx.parallel.groups import Groups
 from longctx.parallel.sequence import ShardedSequence
 from longctx_kernels import Spans
 
 
 class Shard:
-    """What a patched model must know of the whole batch, whose real tokens lie end to end."""
+    """What a patched model must know of the whole batch, whose real tokens lie end to end in one row."""
 
-    def __init__(self, sequence: ShardedSequence, begins: Tensor, document_lengths: Tensor) -> None:
-        self.sequence = sequence
-        self.document_lengths = sequence.local_part(document_lengths)[None]  # for length-dependent RoPE
+    def __init__(self, documents: Documents, input_ids: Tensor, position_ids: Tensor, groups: Groups) -> None:
+        self.documents, self.input_ids, self.position_ids = documents, input_ids, position_ids
+        self.sequence = ShardedSequence(input_ids.shape[1], groups, input_ids.device)
         self.loss_weight: Tensor | float = 1.0
-        self._cu_seq_lens = torch.cat([begins.nonzero()[:, 0], begins.new_full((1,), len(begins), dtype=torch.int64)])
         self._spans: dict[int | None, list[Spans | None]] = {}
+
+    def local_part(self, whole: Tensor, padding: int = 0) -> Tensor:
+        """Return this rank's [1, tokens] of the whole batch's."""
+        return self.sequence.local_part(whole[0], padding)[None]
+
+    @cached_property
+    def segments(self) -> Segments:
+        return Segments.of(self.documents, self.sequence)
 
     def spans(self, window: int | None) -> list[Spans | None]:
         if window not in self._spans:
-            whole = Spans.from_cu_seqlens(self._cu_seq_lens, self._cu_seq_lens, window=window)
+            starts = self.documents.begins[0].nonzero()[:, 0]
+            cu_seq_lens = torch.cat([starts, starts.new_full((1,), self.sequence.tokens)])
+            whole = Spans.from_cu_seqlens(cu_seq_lens, cu_seq_lens, window=window)
             self._spans[window] = self.sequence.local_spans(whole)
         return self._spans[window]

@@ -15,11 +15,10 @@ from longctx.hf.batch.masks import real_tokens
 from longctx.hf.batch.shard import Shard
 from longctx.hf.model_info import layer_shapes
 from longctx.parallel.groups import Groups
-from longctx.parallel.sequence import ShardedSequence
 from longctx_kernels.layers.cross_entropy import IGNORE
 
 _UNDERSTOOD = {
-    "input_ids", "labels", "shift_labels", "attention_mask", "position_ids",
+    "input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "branch_starts", "seq_idx",
     "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache",
 }  # fmt: skip
 
@@ -34,22 +33,21 @@ class SequenceParallel:
     """
 
     def __init__(self, size: int, config: PreTrainedConfig, *, ring_size: int | None = None) -> None:
-        if not (divisible_heads := math.gcd(*(shape.kv_heads for shape in layer_shapes(config.get_text_config())))):
-            raise ValueError(f"sequence parallelism needs attention heads, and a {type(config).__name__} names none")
-        self._groups = Groups.create(size, divisible_heads, ring_size)
+        divisible_heads = math.gcd(*(shape.kv_heads for shape in layer_shapes(config.get_text_config())))
+        self.groups = Groups.create(size, divisible_heads, ring_size)
 
     def __str__(self) -> str:
-        data, _, ring, ulysses = self._groups
+        data, _, ring, ulysses = self.groups
         return f"data parallel {data.size} x ring {ring.size} x Ulysses {ulysses.size}"
 
     @property
     def data_rank(self) -> int:
         """The number of this rank's group. All ranks of a group load the same batches."""
-        return self._groups.data.rank
+        return self.groups.data.rank
 
     @property
     def data_size(self) -> int:
-        return self._groups.data.size
+        return self.groups.data.size
 
     @overload
     def shard(self, batches: Mapping[str, Tensor]) -> dict[str, Any]: ...
@@ -75,7 +73,7 @@ class SequenceParallel:
         total = loss.detach().clone()
         if dist.is_initialized():
             dist.all_reduce(total)
-        return total / (self.data_size * self._groups.sequence.size)
+        return total / (self.data_size * self.groups.sequence.size)
 
     def gather(self, output: Tensor, inputs: Mapping[str, Any]) -> Tensor:
         """Return values such as logits for all the batch's real tokens, given this rank's [1, tokens, ...]."""
@@ -85,28 +83,27 @@ class SequenceParallel:
         if others := sorted(batch.keys() - _UNDERSTOOD):
             raise NotImplementedError(f"longctx cannot shard a batch's {others[0]}")
         input_ids, positions = batch["input_ids"], batch.get("position_ids")
-        documents = Documents.find(
-            real_tokens(batch.get("attention_mask"), input_ids), positions, batch.get("cu_seq_lens_q")
-        )
+        real = real_tokens(batch.get("attention_mask"), input_ids)
+        documents = Documents.find(real, positions, batch.get("cu_seq_lens_q"), batch.get("seq_idx"))
+        documents = documents.branching(batch.get("branch_starts"), positions)
         positions = documents.positions() if positions is None else text_positions(positions).expand(input_ids.shape)
         targets = documents.targets_from(batch.get("labels"), batch.get("shift_labels"), input_ids)
-        real = documents.real
         if not real.any():  # the rank must still take part, so one token stays, with no target
             real = torch.arange(real.numel(), device=real.device).view(real.shape) == 0
             documents = Documents(real, real)
 
-        sequence = ShardedSequence(int(real.sum()), self._groups, input_ids.device)
+        shard = Shard(documents.end_to_end(), input_ids[real][None], positions[real][None], self.groups)
         inputs = {
-            "input_ids": sequence.local_part(input_ids[real])[None],
-            "position_ids": sequence.local_part(positions[real])[None],
-            BATCH_KEYWORD: Shard(sequence, documents.begins[real], documents.lengths(positions)[real]),
+            "input_ids": shard.local_part(shard.input_ids),
+            "position_ids": shard.local_part(shard.position_ids),
+            BATCH_KEYWORD: shard,
         }
         count = real.new_zeros((), dtype=torch.int64)
         if targets is not None:
             count = (targets != IGNORE).sum()
-            inputs["shift_labels"] = sequence.local_part(targets[real], IGNORE)[None]
-            inputs["num_items_in_batch"] = count.clamp(min=1) / self._groups.sequence.size
-        order = torch.arange(1, sequence.tokens + 1, device=real.device)
+            inputs["shift_labels"] = shard.local_part(targets[real][None], IGNORE)
+            inputs["num_items_in_batch"] = count.clamp(min=1) / self.groups.sequence.size
+        order = torch.arange(1, shard.sequence.tokens + 1, device=real.device)
         return inputs, count, ((input_ids + positions + 1)[real] * order).sum() + count
 
     def _count_and_compare(self, targets: Tensor, fingerprints: Tensor) -> Tensor:
@@ -114,7 +111,7 @@ class SequenceParallel:
         if not dist.is_initialized():
             return targets
         own = torch.stack([targets, fingerprints.sum()])
-        everyones = own.new_empty(self.data_size, self._groups.sequence.size, 2)
+        everyones = own.new_empty(self.data_size, self.groups.sequence.size, 2)
         dist.all_gather(list(everyones.flatten(0, 1)), own)
         if (everyones != everyones[:, :1]).any():
             raise ValueError(

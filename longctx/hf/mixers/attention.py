@@ -11,8 +11,6 @@ _LSE_BYTES = 4
 class Attention(TokenMixer):
     """Spans keep each query within its document and off padding, and Ulysses and the ring shard it."""
 
-    stops_at_document_edges = skips_padding = can_be_sharded = True
-
     def flops(self, lengths: np.ndarray) -> float:
         reach = lengths if self.shape.window is None else np.minimum(lengths, self.shape.window)
         visible_pairs = float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())

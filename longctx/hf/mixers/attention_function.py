@@ -12,7 +12,7 @@ from longctx.hf.batch.documents import Documents, check_cu_seq_lens, text_positi
 from longctx.hf.batch.layout import query_slots, real_keys_of
 from longctx.hf.batch.masks import ARBITRARY_MASK, NOT_CAUSAL, CausalMask, MaskTensor
 from longctx.hf.layers.rope_tables import refuse_length_dependent_rope, rope_parameter_sets
-from longctx.hf.mixers.finding import refuse_packing, unknown_mixers_in_config
+from longctx.hf.mixers.finding import other_mixers_in_config, refuse_packing
 from longctx.parallel.sequence import Call
 from longctx_kernels.attention.api import AttentionCall, add_sinks
 from longctx_kernels.attention.contract import Options
@@ -63,15 +63,18 @@ def attend(
     if (batch := longctx_batch) is None:
         batch = _describe_unpatched(module, mask, query, key, position_ids, cu_seq_lens_q, cu_seq_lens_k)
     else:
-        implicit_state.note_attention_call()
+        implicit_state.note_mixer_call()
     options = Options(
         scale=scaling, softcap=softcap, fp8=batch.fp8_attention, dropout=dropout, backend=batch.attention_backend
     )
-    if shard := batch.shard:
-        q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))
-        return shard.sequence.attend((q, k, v), shard.spans(mask.window), options, sinks=s_aux, run=_run_once)[
-            None
-        ], None
+    if batch.has_branches or batch.shard is not None:
+        q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (query, key, value))
+        if batch.shard is None or batch.has_branches:
+            out = _attend_with_branches(batch, (q, k, v), mask.window, options, s_aux)
+        else:
+            spans = batch.shard.spans(mask.window)
+            out = batch.shard.sequence.attend((q, k, v), spans, options, sinks=s_aux, run=_run_once)
+        return out.unflatten(0, (len(query), -1)), None
 
     decodes = key.shape[2] > query.shape[2] and not (dropout or options.fp8 or wants_gradient(query, key, value))
     layout = batch.layout(mask, query, key, decodes)
@@ -81,6 +84,20 @@ def attend(
     call = AttentionCall.checked(q, k, v, layout.spans, options)
     out, _ = add_sinks(*_run_once(call), s_aux)
     return layout.unflatten(out), None
+
+
+def _attend_with_branches(
+    batch: BatchContext, qkv: tuple[Tensor, Tensor, Tensor], window: int | None, options: Options, sinks: Tensor | None
+) -> Tensor:
+    """Attend on the tokens in order. A shard trades them for heads over its whole group, as a recurrence does."""
+
+    def run(call: AttentionCall) -> tuple[Tensor, Tensor]:
+        return _run_once(call.as_part(batch.segments.group.rank))  # ranks may have been seeded alike
+
+    def attend_in_order(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return add_sinks(*batch.branch_spans(window).attend(q, k, v, options, run), sinks)[0]
+
+    return batch.segments.in_order(attend_in_order, qkv[0].shape[1], qkv, [sinks])
 
 
 def _refuse_unknown(others: dict[str, Any]) -> None:
@@ -114,7 +131,7 @@ def _describe_unpatched(
         check_cu_seq_lens(cu_seq_lens_q, cu_seq_lens_k)
         documents = Documents.find(real_keys_of(mask, key)[:, query_slots(mask, query)], position_ids, cu_seq_lens_q)
         if (config := getattr(module, "config", None)) is not None:
-            refuse_packing(unknown_mixers_in_config(config), documents)
+            refuse_packing(other_mixers_in_config(config), documents, "use longctx.patch(model), or a row for each")
             if not rope_parameter_sets(config):
                 _refuse_absolute_positions(documents, position_ids)
             refuse_length_dependent_rope(config, documents, position_ids)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -12,17 +11,14 @@ from longctx.memory.layer_plan import Activations
 
 @dataclass(frozen=True)
 class TokenMixer(ABC):
-    """One layer's token mixer. It says how it stops at a document's edge, how it is sharded, and what it costs.
+    """One of a layer's token mixers, and what it costs.
 
-    A batch that needs what a mixer cannot do is refused, with the mixer's `name`.
+    Every kind stops at a document's edge and can be sharded: attention by its `Spans`, and the others by the batch's
+    `Recurrence`.
     """
 
-    name: str  # completes "this model has ..."
+    name: str
     shape: LayerShape
-
-    stops_at_document_edges: ClassVar[bool]  # so that rows can be packed
-    skips_padding: ClassVar[bool]  # otherwise each row's padding is moved to its end
-    can_be_sharded: ClassVar[bool]  # by sequence parallelism
 
     @abstractmethod
     def flops(self, lengths: np.ndarray) -> float:

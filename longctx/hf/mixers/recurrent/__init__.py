@@ -1,0 +1,1 @@
+"""Token mixers that go from token to token: convolutions, linear attention and state-space layers."""
