@@ -32,8 +32,8 @@ def fp8_candidates(info: ModelInfo) -> list[nn.Linear]:
     fitting = [m for m in linears if type(m) is nn.Linear and m.in_features % 16 == 0 and m.out_features % 16 == 0]
     if not fitting:
         raise NotImplementedError("fp8_linear needs unquantized nn.Linear layers whose sizes are multiples of 16")
-    if len(fitting) < len(linears) or info.experts_per_token:
-        say_once("fp8_linear leaves out fused experts, quantized layers, and sizes that are no multiple of 16")
+    if len(fitting) < len(linears):
+        say_once("fp8_linear leaves out quantized layers, and sizes that are no multiple of 16")
     return fitting
 
 
@@ -53,6 +53,11 @@ def why_no_fp8_linear(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if dtype == torch.bfloat16 else f"it takes bfloat16, not {str(dtype).removeprefix('torch.')}"
 
 
+def require_fp8_linear(device: torch.device, dtype: torch.dtype) -> None:
+    if obstacle := why_no_fp8_linear(device, dtype):
+        raise NotImplementedError(f"fp8_linear cannot run here: {obstacle}")
+
+
 def _forward(
     linear: nn.Linear, stock: Forward, x: Tensor, low_rank: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
@@ -62,8 +67,7 @@ def _forward(
         return stock(x) if up is None else stock(x).addmm_(low_rank, up.T)
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    if obstacle := why_no_fp8_linear(x.device, dtype):
-        raise NotImplementedError(f"fp8_linear cannot run here: {obstacle}")
+    require_fp8_linear(x.device, dtype)
     with torch.autocast(device, enabled=False):
         out = fp8_linear(x.reshape(-1, x.shape[-1]).to(dtype), linear.weight, linear.bias, low_rank, up)
     return out if x.ndim == 2 else out.view(*x.shape[:-1], -1)

@@ -1,0 +1,7 @@
+"""Fused experts for every model that uses transformers' experts interface, with PEFT's LoRA on them unmerged."""
+
+from longctx.hf.layers.experts.forward import activations, as_experts, is_fused_experts
+from longctx.hf.layers.experts.interface import is_experts
+from longctx.hf.layers.experts.lora import as_expert_lora, fuse_expert_lora
+
+__all__ = ["activations", "as_expert_lora", "as_experts", "fuse_expert_lora", "is_experts", "is_fused_experts"]
