@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx.memory.layer_plan import LayerPlan
 from longctx.memory.offload import OffloadedTensor
+from longctx.memory.result_uses import ResultUses
 from longctx.parallel.sequence import Call
 
 Forward = Callable[..., Any]
@@ -65,6 +66,7 @@ class LayerRun:
         self._results: list[list[Tensor | OffloadedTensor]] = []
         self._replays: Iterator[list[Tensor | OffloadedTensor]] | None = None
         self._has_run = False
+        self.results = ResultUses()
 
     def __call__(self, hidden: Tensor) -> Any:
         """Run the layer. The first call is the forward, and each later one recomputes it for a backward."""
@@ -76,7 +78,7 @@ class LayerRun:
                     tensor.prefetch()
         entries = [(shared, dict(shared)) for shared in self._dicts if recomputing]
         try:
-            with self._entering(self):
+            with self._entering(self), self.results.watching(recomputing):
                 return self._layer(hidden)
         except BaseException as error:
             if recomputing:

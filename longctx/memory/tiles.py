@@ -6,53 +6,62 @@ engine's hook sees it.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 
-def tiled(function: Callable[[Tensor], Tensor], x: Tensor, tiles: int) -> Tensor:
-    """Return `function(x)`, computed a tile of tokens at a time.
+def tiled(function: Callable[..., Tensor], x: Tensor, tiles: int, *others: Tensor) -> Tensor:
+    """Return `function(x, *others)`, computed a tile of tokens at a time. Tokens are each input's last dim but one.
 
     There are always `tiles` calls, even on empty tiles, since under ZeRO-3 all ranks must call a module equally often.
     """
     if not x.requires_grad:
         x = x.detach().requires_grad_()
-    x = _SavedFirst.apply(x)
-    saved, outputs = x.grad_fn, []
+    inputs = _SavedFirst.apply(x, *others)
+    saved, outputs = inputs[0].grad_fn, []
     sizes = [len(part) for part in torch.empty(x.shape[-2], device="meta").tensor_split(tiles)]
 
-    def fetch(number: int | Tensor) -> Tensor:
-        return number if isinstance(number, Tensor) else _saved_input(saved).split(sizes, -2)[number]
+    def fetch(place: _Place | Tensor) -> Tensor:
+        return place if isinstance(place, Tensor) else _saved_inputs(saved)[place.input].split(sizes, -2)[place.tile]
 
-    for number, tile in enumerate(x.split(sizes, -2)):
-        with torch.autograd.graph.saved_tensors_hooks(_numbering(number, weakref.ref(tile)), fetch):
-            outputs.append(checkpoint(function, tile, use_reentrant=False))
+    for number, parts in enumerate(zip(*(tensor.split(sizes, -2) for tensor in inputs), strict=True)):
+        with torch.autograd.graph.saved_tensors_hooks(_placing(number, list(map(weakref.ref, parts))), fetch):
+            outputs.append(checkpoint(function, *parts, use_reentrant=False))
     return torch.cat(outputs, -2)
 
 
-def _numbering(number: int, tile: weakref.ref[Tensor]) -> Callable[[Tensor], int | Tensor]:
-    return lambda tensor: number if tensor is tile() else tensor
+class _Place(NamedTuple):
+    """What a tile's checkpoint saves instead of its part of an input."""
+
+    input: int
+    tile: int
 
 
-def _saved_input(ctx: Any) -> Tensor:
+def _placing(tile: int, parts: list[weakref.ref[Tensor]]) -> Callable[[Tensor], _Place | Tensor]:
+    return lambda tensor: next((_Place(i, tile) for i, part in enumerate(parts) if part() is tensor), tensor)
+
+
+def _saved_inputs(ctx: Any) -> tuple[Tensor, ...]:
     if ctx.unpacked is None:  # a checkpoint hands each tensor out only once
-        (ctx.unpacked,) = ctx.saved_tensors
+        ctx.unpacked = ctx.saved_tensors
     return ctx.unpacked
 
 
 class _SavedFirst(torch.autograd.Function):
-    """Saves the input for all tiles. The layer's own recompute stops at the last save, and so runs none of them."""
+    """Saves the inputs for all tiles. The layer's own recompute stops at the last save, and so runs none of them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*inputs)
         ctx.unpacked = None
-        return x.view_as(x)
+        views = tuple(tensor.view_as(tensor) for tensor in inputs)
+        ctx.mark_non_differentiable(*(view for view, x in zip(views, inputs, strict=True) if not x.requires_grad))
+        return views
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.unpacked = None
-        return gradient
+        return tuple(g if wanted else None for g, wanted in zip(gradients, ctx.needs_input_grad, strict=True))

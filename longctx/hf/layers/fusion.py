@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from longctx.hf.layers import mlp, norm, rope
+from longctx.hf.layers import experts, mlp, norm, rope
 from longctx.hf.model_info import LayerShape
 from longctx.hf.overrides import Forward, has_own_forward, override
 from longctx.memory.layer_plan import Activations
@@ -25,6 +25,8 @@ class FusionRule(NamedTuple):
 RULES = (
     FusionRule(norm.as_norm, norm.activations),
     FusionRule(mlp.as_mlp, mlp.activations),
+    FusionRule(experts.as_experts, experts.activations),
+    FusionRule(experts.as_expert_lora),
     FusionRule(norm.as_sandwich_layer),
     FusionRule(rope.with_fused_rope),
 )

@@ -20,7 +20,7 @@ def route(chosen: Tensor, experts: int) -> Routing:
     tiles = (count + min(experts, count) * (TILE.value - 1)) // TILE.value  # if each expert's last tile has one row
     routing = Routing(
         tokens=torch.empty(tiles * TILE.value, **like),
-        choices=torch.empty(tiles * TILE.value, **like),
+        choices=torch.full((tiles * TILE.value,), -1, **like),
         rows=torch.full(chosen.shape, -1, **like),
         starts=torch.empty(experts + 1, **like),
         tile_experts=torch.empty(tiles, **like),
