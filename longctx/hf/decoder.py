@@ -16,6 +16,7 @@ from longctx.hf.batch.padding import RightPadding
 from longctx.hf.batch.recurrence import Recurrence
 from longctx.hf.describing import cache_of, describe_batch, inputs_of
 from longctx.hf.kv_cache import growing_in_place
+from longctx.hf.layers.experts import fuse_expert_lora
 from longctx.hf.layers.lora import fuse_lora
 from longctx.hf.mixers.attention_function import NAME
 from longctx.hf.mixers.finding import refuse_packing
@@ -48,6 +49,7 @@ def decoder_forward(state: PatchState, decoder: PreTrainedModel, stock: Forward,
 
     if cache is None or batch.documents.real.shape[1] > 1:  # the search would slow every decoding step
         fuse_lora(decoder)  # adapters may have been added since `patch`
+        fuse_expert_lora(decoder)
     checkpointed = state.checkpointed_layers() if torch.is_grad_enabled() and cache is None else []
     shard = batch.shard  # of the batch as it was given
     moved: RightPadding | Sharing | None = None

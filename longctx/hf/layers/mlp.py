@@ -21,7 +21,6 @@ from longctx_kernels.layers.pointwise import Activation
 
 _PROJECTIONS = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"})
 _UNFUSED = 2.2  # times the memory of a fused MLP
-_EXPERT_COPIES, _CLAMPED_EXPERT_COPIES = 5.3, 10  # of an expert's inner values, in transformers' own code
 
 
 def as_mlp(module: nn.Module) -> Forward | None:
@@ -42,13 +41,12 @@ def as_mlp(module: nn.Module) -> Forward | None:
 
 
 def activations(layer: nn.Module, shape: LayerShape) -> Activations:
-    """Return the MLP's share. A mixture of experts counts as the dense MLP that needs as much memory."""
+    """Return the share of the layer's dense MLPs, which include shared experts."""
     modules = dict(layer.named_modules())
-    copies = _CLAMPED_EXPERT_COPIES if shape.clamps_activation else _EXPERT_COPIES
-    experts = shape.experts_per_token * (copies * shape.expert_width + 3 * shape.hidden_size) / 5
-    built = getattr(modules.get("mlp.down_proj"), "in_features", 0)  # some of Gemma 4's are twice the config's
-    width = max(shape.mlp_width, experts, built)
-    if not shape.experts_per_token and not any(map(is_fused_mlp, modules.values())):
+    width: float = sum(getattr(m, "in_features", 0) for path, m in modules.items() if path.endswith(".down_proj"))
+    if not width and not any("experts" in path or path == "mixer" for path in modules):  # an MLP by other names
+        width = shape.mlp_width
+    if not any(map(is_fused_mlp, modules.values())):
         width *= _UNFUSED
     return Activations(rest=3 * width, in_mlp=5 * width)  # gate, up, and the gradients of both and of their product
 

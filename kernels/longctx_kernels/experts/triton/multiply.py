@@ -19,7 +19,7 @@ def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update
         (x, row_scales), (weight, column_scales) = quantize_rows(x), quantize_rows(weight.mT)
         weight, scales = weight.mT, (row_scales, column_scales)
     low_rank, factor = update or (None, None)
-    blocks = settings.for_product(x.element_size(), columns)
+    blocks = settings.for_product(x, columns)
     with launching_on(x.device):
         _grouped_product[(rows // blocks.rows * cdiv(columns, blocks.columns),)](
             x, weight, low_rank, factor, *scales, out, routing.tokens if gathered else None, routing.tile_experts,

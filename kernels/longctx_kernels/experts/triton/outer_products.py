@@ -15,7 +15,7 @@ def sum_outer_products(
 ) -> Tensor:
     experts, height, width = len(routing.starts) - 1, left.shape[1], right.shape[1]
     out = left.new_empty(experts, height, width, dtype=dtype)
-    blocks = settings.for_outer_products(left.element_size(), height)
+    blocks = settings.for_outer_products(left, height)
     with launching_on(left.device):
         _outer_products[(experts * cdiv(height, blocks.rows) * cdiv(width, blocks.columns),)](
             left, right, out, routing.tokens, routing.starts, *gathered, experts, height, width, *blocks[:3],

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from longctx_kernels.runtime import INTERPRETED, next_power_of_2
+from longctx_kernels.runtime import INTERPRETED, is_hopper, next_power_of_2
 
 RANK_STEP = tl.constexpr(16)  # the inner dimension of one tensor-core instruction
 THIN = 64  # a result up to this wide, as LoRA's are, is bound by reading the rows
@@ -31,19 +32,19 @@ _THIN_PRODUCT = Blocks(64, 16, 128, 4, 3)
 _THIN_SUM = Blocks(16, 128, 64, 4, 4)
 
 
-def for_product(element_size: int, columns: int) -> Blocks:
-    if element_size == 4:
+def for_product(x: Tensor, columns: int) -> Blocks:
+    if x.element_size() == 4:
         return _FLOAT32
     if columns <= THIN:
         return _THIN_PRODUCT._replace(columns=block_for(columns))
-    blocks = _large()
-    return blocks._replace(inner=blocks.inner * 2 // element_size)
+    blocks = _large(x)
+    return blocks._replace(inner=blocks.inner * 2 // x.element_size())
 
 
-def for_outer_products(element_size: int, rows: int) -> Blocks:
-    if element_size == 4:
+def for_outer_products(x: Tensor, rows: int) -> Blocks:
+    if x.element_size() == 4:
         return _FLOAT32
-    return _THIN_SUM._replace(rows=block_for(rows)) if rows <= THIN else _large()
+    return _THIN_SUM._replace(rows=block_for(rows)) if rows <= THIN else _large(x)
 
 
 def block_for(count: int) -> int:
@@ -59,6 +60,5 @@ def block_of(number: tl.tensor, row_blocks: tl.tensor, COLUMN_BLOCKS: tl.constex
     return first + within % height, within // height
 
 
-def _large() -> Blocks:
-    on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
-    return _ON_HOPPER if on_hopper else _ANYWHERE
+def _large(x: Tensor) -> Blocks:
+    return _ON_HOPPER if is_hopper(x.device) else _ANYWHERE
