@@ -13,7 +13,8 @@ from transformers.modeling_utils import load_state_dict
 from longctx.errors import UserError, as_user_error
 from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.models.building import PEFT_PREFIX, from_text_only_name
-from longctx.models.lora import TrainableModel, towers_pattern
+from longctx.models.lora import TrainableModel
+from longctx.models.lora.targets import towers_pattern
 from longctx.models.repository import ADAPTER_CONFIG, Repository
 from longctx.models.spec import ModelSpec
 from longctx.models.weights.stored import resize_rows

@@ -42,6 +42,7 @@ class ModelSpec:
     lora: LoraConfig | None = None  # an adapter's or a checkpoint's, in place of the recipe's keys
     token_rows: TokenRows = TokenRows()  # noqa: RUF009 (it is a tuple)
     weights: Weights | None = None  # to load in place of the base's
+    quantizes_experts: bool = True  # under QLoRA. A run that longctx 0.1 began quantizes its routers instead
 
     @property
     def vocab_size(self) -> int:
@@ -64,7 +65,9 @@ def describe_model(recipe: Recipe, *, may_exceed: bool = False) -> tuple[Recipe,
         recipe: its `model_name_or_path` is a model or an adapter.
         may_exceed: whether `max_length` may go beyond the model's context, as in an evaluation.
     """
-    repository = Repository.find(recipe.model_name_or_path)
+    repository = Repository.find(recipe.model_name_or_path, revision=recipe.model_revision)
+    if recipe.model_revision and not repository.on_hub:
+        raise UserError(f"model_revision needs a model on the Hub, and {repository.name} is a folder; remove it")
     if (settings := repository.read_json(ADAPTER_CONFIG)) is None:
         spec = describe_base(repository, recipe.trust_remote_code)
     else:
@@ -81,9 +84,13 @@ def describe_model(recipe: Recipe, *, may_exceed: bool = False) -> tuple[Recipe,
 
 def describe_base(base: Repository, trust_remote_code: bool) -> ModelSpec:
     """Return a model as it is published."""
-    needs_code = not trust_remote_code and "auto_map" in (base.read_json(CONFIG) or {})
+    has_code, name, revision = "auto_map" in (base.read_json(CONFIG) or {}), base.name, base.revision
+    if has_code and trust_remote_code and base.on_hub:
+        # Given the model's name, transformers would build it from the code of the newest commit.
+        name, revision = str(base.files([CONFIG, "*.py"])[CONFIG].parent), None
+    needs_code = has_code and not trust_remote_code
     with as_user_error(f"cannot read the {CONFIG} of {base.name}" + " without trust_remote_code" * needs_code):
-        published = AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust_remote_code)
+        published = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     quantization, config = take_quantization(published, base), copy.deepcopy(published)
     state_scaled_context(config.get_text_config())
     return ModelSpec(config, base, published, quantization)
@@ -108,10 +115,10 @@ def torch_dtype(recipe: Recipe) -> torch.dtype:
 
 
 def holds_four_bits(recipe: Recipe, spec: ModelSpec) -> bool:
-    """Return whether the frozen linear layers are held in 4 bits. A 4-bit base stays so wherever QLoRA can run."""
+    """Return whether the frozen weights are held in 4 bits. A 4-bit base stays so wherever QLoRA can run."""
     is_published_so = spec.quantization is not None and spec.quantization.method == BNB_4BIT
-    can_run = recipe.lora_r is not None and recipe.engine == "ddp" and not (recipe.fp8_linear or recipe.random_init)
-    return recipe.load_in_4bit or (is_published_so and can_run)
+    can_run = recipe.engine in ("ddp", "fsdp") and not (recipe.fp8_linear or recipe.random_init)
+    return recipe.load_in_4bit or (is_published_so and recipe.lora_r is not None and can_run)
 
 
 def module_names(value: str | list[str] | None) -> list[str]:
@@ -147,13 +154,23 @@ def _with_lora_keys(recipe: Recipe, lora: LoraConfig) -> Recipe:
     for key, own in (("lora_r", lora.r), ("lora_alpha", lora.lora_alpha)):
         if getattr(recipe, key) not in (None, own):
             raise UserError(f"{key} is {getattr(recipe, key)}, not {own}; {advice}")
+    for key in ("use_rslora", "use_dora"):
+        if getattr(recipe, key) and not getattr(lora, key):
+            raise UserError(f"{key} is set, which is new; {advice}")
+    if recipe.lora_expert_r not in (None, lora.r, *lora.rank_pattern.values()):
+        raise UserError(f"lora_expert_r is {recipe.lora_expert_r}, which is new; {advice}")
+    if recipe.lora_target_parameters == [] and lora.target_parameters:
+        raise UserError(f"lora_target_parameters is empty, not {', '.join(sorted(lora.target_parameters))}; {advice}")
     adapted = {
+        "lora_target_parameters": (),
         "lora_target_modules": [lora.target_modules] if isinstance(lora.target_modules, str) else lora.target_modules,
         "lora_modules_to_save": lora.modules_to_save,
     }
+    weights = [*(lora.target_parameters or ())]
+    weights += ["gate_proj"] if any(name.endswith("gate_up_proj") for name in weights) else []
     for key, own in adapted.items():
         for name in set(module_names(getattr(recipe, key))) - {"all-linear"}:
-            if not any(name in entry or entry in name for entry in (*(own or ()), *(lora.target_parameters or ()))):
+            if not any(name in entry or entry in name for entry in (*(own or ()), *weights)):
                 raise UserError(f"{key} has {name}, which is new; {advice}")
     dropout = recipe.lora_dropout or lora.lora_dropout
     return dataclasses.replace(recipe, lora_r=lora.r, lora_alpha=lora.lora_alpha, lora_dropout=dropout)

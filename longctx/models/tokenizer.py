@@ -19,12 +19,18 @@ def load_tokenizer(recipe: Recipe, spec: ModelSpec) -> PreTrainedTokenizerBase |
     if tokenizer is None:
         if recipe.add_tokens or recipe.add_special_tokens:
             raise UserError(f"{recipe.model_name_or_path} has no tokenizer to add tokens to")
+        if recipe.eos_token is not None:
+            raise UserError(f"eos_token is set, but {recipe.model_name_or_path} has no tokenizer")
         return None
     for tokens, special in ((recipe.add_tokens, False), (recipe.add_special_tokens, True)):
         if "" in as_list(tokens):
             raise UserError("an added token cannot be empty")
         added = [AddedToken(token, normalized=False, special=special) for token in as_list(tokens)]
         tokenizer.add_tokens(added, special_tokens=special)
+    if recipe.eos_token is not None:
+        if recipe.eos_token not in tokenizer.get_vocab():
+            raise UserError(f"eos_token {recipe.eos_token!r} is not in the vocabulary; add it with add_special_tokens")
+        tokenizer.eos_token = recipe.eos_token
     if recipe.chat_template is not None:
         tokenizer.chat_template = _chat_template(recipe.chat_template, recipe.trust_remote_code)
     return tokenizer

@@ -15,6 +15,7 @@ from longctx.models.spec import describe_model
 from longctx.training.checkpoint.compatibility import with_run_defaults
 from longctx.training.checkpoint.manager import CheckpointManager
 from longctx.training.checkpoint.request import checkpoint_to_resume
+from longctx.training.checkpoint.saved_model import as_trained
 from longctx.training.engines import Engine, engine_class
 from longctx.training.export import export_from_engine
 from longctx.training.inputs import find_data
@@ -48,6 +49,7 @@ def train(recipe: Recipe, hooks: ProcessHooks | None = None) -> TrainResult:
     with RunFolder(recipe) as folder, Trackers(recipe) as trackers:
         recipe, spec = describe_model(recipe)
         resumed = checkpoint_to_resume(recipe, folder)
+        spec = as_trained(recipe, spec, *resumed) if resumed else spec
         then = resumed.manifest["identity"] if resumed else None
         as_new, recipe = with_run_defaults(recipe, None), with_run_defaults(recipe, then)
         sources = find_data(recipe, then and then.get("hub_revisions"))

@@ -7,6 +7,7 @@ from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.errors import UserError
 from longctx.models.export.exporter import Exporter, trainable_meta_model
+from longctx.models.lora.summary import describe_lora
 from longctx.models.rope import describe_rope
 from longctx.models.spec import ModelSpec, holds_four_bits
 from longctx.models.vocabulary import (
@@ -39,8 +40,11 @@ def set_up_model(
     spec = with_vocabulary(recipe, spec, vocabulary)
     lines = [describe_rope(spec.config.get_text_config()), _describe_base(recipe, spec)]
     distributed.print(*filter(None, lines + describe_vocabulary(spec, tokenizer)))
-    adapter = adapter_weights(recipe, spec)
-    inherited = inherited_weights(adapter, trainable_meta_model(recipe, spec)) if adapter else {}
+    adapter, inherited = adapter_weights(recipe, spec), {}
+    if recipe.lora_r is not None:
+        model = trainable_meta_model(recipe, spec)
+        distributed.print(*describe_lora(model))
+        inherited = inherited_weights(adapter, model)
     stop_tokens = encoder.chat.stop_tokens if any(corpus.has_chat for corpus in mix.corpora) else []
     return Exporter.prepare(recipe, spec, tokenizer, stop_tokens, inherited), adapter
 

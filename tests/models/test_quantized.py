@@ -138,22 +138,22 @@ def test_in_bfloat16_on_a_gpu(tmp_path, data, kind):
         assert [step[name] for step in got] == pytest.approx([step[name] for step in want], rel=0.03)
 
 
-@pytest.mark.parametrize("kind", ["fp8 per tensor", "nf4"])
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "nf4"])
 def test_qlora_on_a_quantized_base_exports_the_model_that_it_trained(tmp_path, data, monkeypatch, kind):
     quantized, _ = save_pair(tmp_path, kind)
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # which rounds to bfloat16 in eval()
     trained = logits_after_training(monkeypatch, tokens := some_tokens())
     train(tmp_path / "run", model_name_or_path=quantized, lora_r=4, load_in_4bit=True, **data)
     assert_gives(AutoModelForCausalLM.from_pretrained(tmp_path / "run/final"), tokens, trained[0], 1e-3)
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-def test_the_plan_counts_what_is_held(tmp_path, kind):
-    keys = {"lora_r": 2, "engine": "ddp", "dtype": "bfloat16", "max_length": 64}
+@pytest.mark.parametrize(("kind", "qlora"), [*((kind, False) for kind in FORMATS), ("fp8", True), ("mxfp4", True)])
+def test_the_plan_counts_what_is_held(tmp_path, kind, qlora):
+    keys = {"lora_r": 2, "load_in_4bit": qlora, "engine": "ddp", "dtype": "bfloat16", "max_length": 64}
     recipe, spec = describe_model(Recipe(model_name_or_path=str(save_pair(tmp_path, kind)[0]), **keys))
-    held = 0
-    for weight in load_model(recipe, spec, torch.device("cpu")).parameters():
-        held += weight.nbytes + (weight.quant_state.absmax.nbytes if hasattr(weight, "quant_state") else 0)
+    model = load_model(recipe, spec, torch.device("cpu"))
+    sources = [source for module in model.modules() for source in getattr(module, "weight_sources", {}).values()]
+    held = sum(weight.nbytes for weight in model.parameters())
+    held += sum(state.absmax.nbytes for source in sources for state in source.form.states)
     assert state_of(recipe, dry_run(recipe, spec), 1).gpu.weights == pytest.approx(held, rel=0.002)
 
 

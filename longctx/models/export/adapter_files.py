@@ -56,7 +56,8 @@ def write_card(folder: Path, base: Repository | None, caveats: list[str]) -> Non
     front += [f"base_model: {json.dumps(base.name)}"] if base and base.on_hub else []
     lines = ["---", *front, "---", "", "# A LoRA adapter, trained with longctx", ""]
     if base:
-        lines += [f"Its base is named in `{ADAPTER_CONFIG}`. This loads both, as they were trained:", ""]
+        commit = f", at commit `{base.revision}`" if base.on_hub else ""
+        lines += [f"Its base is named in `{ADAPTER_CONFIG}`{commit}. This loads both, as they were trained:", ""]
         lines += ["```python", f"model = {LOADING_CALL}", "```", ""]
     if caveats:
         lines += ["PEFT alone does not load it as it was trained:", "", *(f"- {caveat}" for caveat in caveats)]

@@ -22,9 +22,10 @@ from transformers import PreTrainedTokenizerBase
 from longctx import atomic
 from longctx._compat.transformers import as_saved
 from longctx.config import Recipe
+from longctx.errors import UserError
 from longctx.models.building import meta_model, stock_name
 from longctx.models.export.adapter_files import LOADING_CALL, adapter_tensors, as_json, write_adapter_files, write_card
-from longctx.models.export.merge import Merge, check_mergeable
+from longctx.models.export.merge import Merge, why_unmergeable
 from longctx.models.export.model_files import write_json, write_model_files
 from longctx.models.export.weight_files import write_weights
 from longctx.models.lora import TrainableModel, make_trainable
@@ -60,8 +61,8 @@ class Exporter:
         inherited: dict[str, Tensor],
     ) -> Exporter:
         model, archive = trainable_meta_model(recipe, spec), io.BytesIO()
-        if recipe.save_final:
-            check_mergeable(model)
+        if recipe.save_final and spec.lora is None and (obstacle := why_unmergeable(model)):
+            raise UserError(f"{obstacle}; leave it out of lora_target_modules")
         with tempfile.TemporaryDirectory() as name, atomic.naming(folder := Path(name)):
             (folder / FINAL).mkdir()
             write_model_files(folder / FINAL, recipe, spec, model, tokenizer, stop_tokens)
@@ -86,20 +87,25 @@ class Exporter:
     ) -> list[str]:
         """Write `final/` and, after LoRA, `adapter/`. Return what the user must be told about them."""
         base, model = self._base(frozen), trainable_meta_model(self.recipe, self.spec)
-        lines = [f"The trained model is in {output_dir / FINAL}"]
+        obstacle = why_unmergeable(model)  # only an adapter or a checkpoint brings one this far
+        lines = [f"There is no {FINAL}/: {obstacle}." if obstacle else f"The trained model is in {output_dir / FINAL}"]
         # Neither takes its place until both are written, as either may be what the run started from.
         with contextlib.ExitStack() as replacing, self.unpacked() as files:
-            final = replacing.enter_context(atomic.replacing(output_dir / FINAL))
-            _copy_files(files / FINAL, final)
-            write_weights(self._merge(base, model, trained), final)
+            if not obstacle:
+                final = replacing.enter_context(atomic.replacing(output_dir / FINAL))
+                _copy_files(files / FINAL, final)
+                write_weights(self._merge(base, model, trained), final)
             if isinstance(model, PeftModel):
                 adapter = replacing.enter_context(atomic.replacing(output_dir / ADAPTER))
                 _copy_files(files / ADAPTER, adapter)
                 tensors = adapter_tensors(model, self.inherited | dict(trained), base, self.recipe, self.spec)
                 save_file(tensors, adapter / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
-                lines += self._name_base(adapter, output_dir, json.loads((files / _CAVEATS).read_text()))
+                caveats = json.loads((files / _CAVEATS).read_text())
+                lines += self._name_base(adapter, output_dir, caveats, has_final=not obstacle)
         if not isinstance(model, PeftModel):
             atomic.remove(output_dir / ADAPTER)  # an earlier run's
+        elif obstacle and not self._base_is(output_dir / FINAL):
+            atomic.remove(output_dir / FINAL)  # likewise
         return lines
 
     @contextlib.contextmanager
@@ -117,12 +123,13 @@ class Exporter:
     def _base(self, frozen: Iterable[tuple[str, Tensor]]) -> BaseWeights:
         return self.base or random_base(self.recipe, self.spec, frozen)
 
-    def _name_base(self, adapter: Path, output_dir: Path, caveats: list[str]) -> list[str]:
+    def _base_is(self, folder: Path) -> bool:
+        return not self.spec.base.on_hub and Path(self.spec.base.name).resolve() == folder.resolve()
+
+    def _name_base(self, adapter: Path, output_dir: Path, caveats: list[str], has_final: bool) -> list[str]:
         """Write where the adapter's base is, and its card. Return the lines that tell the user how to load it."""
         base = self.spec.base
-        replaced = not base.on_hub and Path(base.name).resolve() in [
-            (output_dir / n).resolve() for n in (FINAL, ADAPTER)
-        ]
+        replaced = self._base_is(output_dir / ADAPTER) or (has_final and self._base_is(output_dir / FINAL))
         has_base = not (replaced or self.recipe.random_init)
         if not has_base:
             was = "the final/ that this run has replaced" if replaced else "random weights"

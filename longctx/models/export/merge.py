@@ -11,16 +11,15 @@ from torch import Tensor, nn
 
 from longctx._compat.transformers import Conversion
 from longctx.config import Recipe
-from longctx.errors import UserError
 from longctx.hf.layers.token_rows import DELTAS
 from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.models.building import stock_name
 from longctx.models.export.rounding import rounded
 from longctx.models.lora import TrainableModel
-from longctx.models.spec import ModelSpec, holds_four_bits, torch_dtype
+from longctx.models.spec import ModelSpec, torch_dtype
 from longctx.models.vocabulary import trained_tokens
 from longctx.models.weights.base import BaseWeights
-from longctx.models.weights.four_bit import four_bit_layers, published_codes, rounded_to_four_bits
+from longctx.models.weights.four_bit import four_bit_names, published_codes, rounded_to_four_bits
 from longctx.models.weights.stored import LazyTensor, Weights
 
 # By stock name: the name that seeds a changed tensor's rounding, and what computes its values.
@@ -40,15 +39,12 @@ class Merge:
     def __init__(
         self, base: BaseWeights, model: TrainableModel, trained: Mapping[str, Tensor], recipe: Recipe, spec: ModelSpec
     ) -> None:
-        check_mergeable(model)
         self._base, self._model, self._trained, self._spec = base, model, trained, spec
         self._dtype = torch_dtype(recipe)
         self._first_names = {parameter: name for name, parameter in model.named_parameters()}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
-        self._to_round: set[str] = set()
-        if holds_four_bits(recipe, spec):
-            layers = four_bit_layers(base.model, recipe, spec).keys() - published_codes(base, recipe, spec).keys()
-            self._to_round = {f"{path}.weight" for path in layers}
+        quantized = four_bit_names(base.model, recipe, spec)
+        self._to_round = set(quantized) - published_codes(base, quantized, spec).keys()
         # A tied weight may be stored twice, and a fused one as many tensors.
         self._read_trained = functools.lru_cache(1)(trained.__getitem__)
         self._stored_form = functools.lru_cache(1)(self._convert_back)
@@ -57,6 +53,8 @@ class Merge:
         if base.info.is_tied and not ModelInfo.of(model).is_tied:
             base.store_apart(self._embedding_name)
             base.store_apart(head_name)
+        for path in _adapted_shared_layers(model):  # only for an evaluation: see `why_unmergeable`
+            base.store_apart(f"{path}.weight")
         self._changed = self._find_changes()
 
     def weights(self) -> Weights:
@@ -151,14 +149,16 @@ class Merge:
         return split(values)
 
 
-def check_mergeable(model: TrainableModel) -> None:
-    """Refuse LoRA on a weight that layers share. Each would learn a change of its own, and a base stores only one."""
-    for path in ModelInfo.of(model).shared_linears():
-        if path.endswith(".base_layer"):
-            raise UserError(
-                f"{path.removesuffix('.base_layer')} shares its weight with another layer, so its LoRA cannot be "
-                "merged into final/; leave it out of lora_target_modules"
-            )
+def why_unmergeable(model: TrainableModel) -> str | None:
+    """Return why no model of the base's layout can hold these adapters merged, or None if one can."""
+    if shared := _adapted_shared_layers(model):
+        return f"{shared[0]} shares its weight with another layer, so its LoRA cannot be merged into final/"
+    return None
+
+
+def _adapted_shared_layers(model: TrainableModel) -> list[str]:
+    """Return the adapted layers that share a weight. Each learns a change of its own, and a base stores only one."""
+    return [stock_name(path) for path in ModelInfo.of(model).shared_linears() if path.endswith(".base_layer")]
 
 
 def _set_parameter(module: nn.Module, name: str, value: Tensor) -> None:

@@ -49,17 +49,22 @@ def write_model_files(
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if recipe.random_init or not config.architectures:
         config.architectures = [type(info.model).__name__]
+    new_eos = tokenizer.eos_token_id if tokenizer and recipe.eos_token else None
+    if new_eos is not None:
+        config.get_text_config().eos_token_id = new_eos
     write_json(folder / CONFIG, with_trained_rope(config, spec, recipe.max_length))
 
     generation = spec.generation_settings() or GenerationConfig.from_model_config(spec.config).to_diff_dict()
     stops = as_list(generation.get("eos_token_id"))
+    if new_eos is not None and stops[:1] != [new_eos]:
+        generation["eos_token_id"] = stops = [new_eos, *(token for token in stops if token != new_eos)]
     if learnt := [token for token in stop_tokens if token not in stops]:  # a base model that learns to end its turn
         generation["eos_token_id"] = [*stops, *learnt]
     write_json(folder / GENERATION_CONFIG, generation)
 
 
 def changes_tokenizer(recipe: Recipe) -> bool:
-    return bool(recipe.chat_template or recipe.add_tokens or recipe.add_special_tokens)
+    return bool(recipe.chat_template or recipe.add_tokens or recipe.add_special_tokens or recipe.eos_token)
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:

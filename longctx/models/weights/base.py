@@ -1,6 +1,7 @@
 """The plain weights that a run starts from."""
 
 import functools
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -26,9 +27,12 @@ class BaseWeights:
     def __init__(self, weights: Weights, model: PreTrainedModel) -> None:
         self.weights, self.model, self.info = weights, model, ModelInfo.of(model)
         self.conversions: dict[str, Conversion] = {}
+        self._shapes: dict[str, torch.Size] = {}  # by name, as the files have them
         for conversion in find_conversions(model, weights):
             shapes = {key: torch.empty(weights[key].shape, device="meta") for key in conversion.keys}
-            self.conversions |= dict.fromkeys(conversion(shapes), conversion)
+            converted = conversion(shapes)
+            self.conversions |= dict.fromkeys(converted, conversion)
+            self._shapes |= {name: tensor.shape for name, tensor in converted.items()}
         tensors = model.state_dict(keep_vars=True)
         stored_as = {id(tensors[name]): name for name in self.conversions if name in tensors}
         self._stored_twins = {name: stored_as.get(id(tensor)) for name, tensor in tensors.items()}
@@ -38,6 +42,20 @@ class BaseWeights:
         name = self._stored_name(name)
         conversion = self.conversions[name]
         return conversion({key: self.weights[key][...].cpu() for key in conversion.keys})[name]
+
+    def without(self, names: Collection[str]) -> Weights:
+        """Return `weights`, with zeros that take no memory in place of the model's tensors of these names."""
+        weights, replaced = dict(self.weights), {id(self.conversions[n]) for n in names if n in self.conversions}
+        affected = [name for name, conversion in self.conversions.items() if id(conversion) in replaced]
+        for key in {key for name in affected for key in self.conversions[name].keys}:
+            del weights[key]
+        for name in affected:  # transformers also loads a tensor that already has the model's name and layout
+            shape, dtype = self._shapes[name], self.model.get_parameter(name).dtype
+            if name in names:
+                weights[name] = torch.zeros((), dtype=dtype).expand(shape)
+            else:
+                weights[name] = LazyTensor(shape, dtype, functools.partial(self.read, name))
+        return weights
 
     def key_of(self, name: str) -> str:
         """Return the key of a tensor that is stored as the model holds it."""

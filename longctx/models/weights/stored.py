@@ -13,6 +13,7 @@ from longctx.errors import UserError, as_user_error
 from longctx.models.repository import Repository
 
 _ENTRY_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)  # in transformers' order
+_SUMMED_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def stored_tensors(repository: Repository) -> dict[str, Tensor]:
 
 def bit_sum(tensor: Tensor) -> Tensor:
     """Return the sum of a tensor's bits in bfloat16: a checksum that is the same however the tensor is sharded."""
-    return tensor.bfloat16().view(torch.int16).sum()
+    parts = tensor.flatten().split(_SUMMED_AT_ONCE)  # the sum widens each value to 8 bytes
+    return torch.stack([part.bfloat16().view(torch.int16).sum() for part in parts]).sum()
 
 
 def resize_rows(matrix: Tensor, rows: int) -> Tensor:

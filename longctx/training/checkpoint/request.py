@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from longctx.config import Recipe
 from longctx.training.checkpoint.compatibility import has_same_keys
-from longctx.training.checkpoint.format import Manifest, read_manifest
+from longctx.training.checkpoint.format import Manifest, looks_whole, read_manifest
 from longctx.training.run_folder import RunFolder
 
 
@@ -59,7 +59,7 @@ def checkpoint_to_resume(recipe: Recipe, run: RunFolder) -> ResumePoint | None:
     if request.resume_from_checkpoint is False:
         return None
     for folder in filter(None, (*request.candidates(run), request.named_checkpoint)):
-        if (manifest := read_manifest(folder)) is None:
+        if (manifest := read_manifest(folder)) is None or not looks_whole(folder):
             continue
         is_repeated = request.wrote(manifest) and has_same_keys(manifest["identity"], recipe)
         if folder == request.named_checkpoint or not request.is_explicit or is_repeated:

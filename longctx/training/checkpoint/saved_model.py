@@ -9,28 +9,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.models.adapter import SavedAdapter
-from longctx.models.building import from_text_only_name, stock_name
+from longctx.models.building import from_text_only_name, meta_model, stock_name
 from longctx.models.export.exporter import Exporter, random_base, trainable_meta_model, trained_lora
 from longctx.models.loading import load_weights
 from longctx.models.lora import TrainableModel
+from longctx.models.lora.targets import checkpoints_lora
 from longctx.models.repository import Repository
 from longctx.models.spec import ModelSpec, TokenRows, describe_base, describe_model, holds_four_bits
 from longctx.models.vocabulary import Vocabulary, adapter_weights, with_vocabulary
 from longctx.models.weights.base import BaseWeights, open_base
 from longctx.models.weights.quantization import BNB_4BIT, work_device
 from longctx.models.weights.stored import bit_sum, stored_tensors
-from longctx.ownership import MANIFEST, MODEL_FILES, RECIPE, read_resolved_recipe
+from longctx.ownership import MANIFEST, MODEL_FILES, RECIPE, crc32, read_resolved_recipe
 from longctx.training.checkpoint import format as files
 from longctx.training.inputs import load_encoder
 from longctx_kernels.runtime import say_once
 
 _MODEL_KEYS = ("model_name_or_path", "dtype", "seed", "max_length", "random_init", "load_in_4bit")
+_LORA_KEYS = ("lora_", "use_rslora", "use_dora")  # by how they begin
 _WEIGHT = "weight/"
 
 
@@ -46,6 +49,7 @@ def model_record(exporter: Exporter) -> dict[str, Any]:
         "vocab_size": spec.vocab_size,
         "token_rows": spec.token_rows._asdict(),
         "four_bits": holds_four_bits(recipe, spec),
+        "quantizes_experts": spec.quantizes_experts,
         "files_checksum": _files_checksum(spec) if _involves_four_bits(recipe, spec) else None,
     }
 
@@ -55,6 +59,30 @@ def recorded_vocabulary(manifest: files.Manifest, spec: ModelSpec) -> Vocabulary
     if (record := manifest.get("model")) is None:
         return Vocabulary(spec.vocab_size)
     return Vocabulary(record["vocab_size"], TokenRows(**{key: tuple(ids) for key, ids in record["token_rows"].items()}))
+
+
+def as_trained(recipe: Recipe, spec: ModelSpec, folder: Path, manifest: files.Manifest) -> ModelSpec:
+    """Return the model with a checkpoint's own adapters and 4-bit weights, whatever the recipe's keys mean today.
+
+    A checkpoint of another recipe, or a damaged one, changes nothing: resuming from it is refused with the reason.
+    """
+    then = {key: value for key, value in manifest["identity"].items() if key.startswith(_LORA_KEYS)}
+    is_same = all(value == getattr(recipe, key) for key, value in then.items() if key != "lora_dropout")
+    if recipe.lora_r is None or not is_same:
+        return spec
+    record = manifest.get("model", {})
+    spec = dataclasses.replace(spec, quantizes_experts=record.get("quantizes_experts", False))
+    if spec.adapter:  # which has settled the adapters already
+        return spec
+    if record:
+        is_whole = crc32(folder / MODEL_FILES) == manifest["files"][MODEL_FILES]["crc32"]
+        return dataclasses.replace(spec, lora=trained_lora((folder / MODEL_FILES).read_bytes())) if is_whole else spec
+    # longctx 0.1 recorded no settings, so its tensors must tell.
+    model = meta_model(recipe, spec)
+    with contextlib.suppress(SafetensorError), files.SavedTensors(folder, manifest, weight_renamer(model)) as saved:
+        shapes = {key.removeprefix(_WEIGHT): shape for key, shape in saved.shapes().items() if key.startswith(_WEIGHT)}
+        return dataclasses.replace(spec, lora=checkpoints_lora(model, recipe, shapes))
+    return spec
 
 
 def weight_renamer(model: TrainableModel) -> Callable[[str], str]:
@@ -110,14 +138,14 @@ def open_checkpoint(
         raise UserError(f"{folder} is not a whole checkpoint of longctx's: its {MANIFEST} is damaged or missing{hint}")
     if damaged := files.damaged_file(folder, manifest, 0, 1):
         raise UserError(f"{folder / damaged} is damaged or missing")
-    keys = {k: v for k, v in manifest["identity"].items() if k in _MODEL_KEYS or k.startswith(("lora_", "rope_"))}
+    keys = {k: v for k, v in manifest["identity"].items() if k in _MODEL_KEYS or k.startswith((*_LORA_KEYS, "rope_"))}
     del keys["rope_parameters"]  # what the keys came to
     keys.update(model_name_or_path=base or keys["model_name_or_path"], trust_remote_code=trust_remote_code)
     recipe = Recipe(**keys)
     exporter = (
         _exporter_from_record(folder, manifest, recipe, base)
         if "model" in manifest
-        else _exporter_without_record(folder, recipe)
+        else _exporter_without_record(folder, manifest, recipe)
     )
     recipe, spec = exporter.recipe, exporter.spec
     model = trainable_meta_model(recipe, spec)
@@ -135,29 +163,31 @@ def open_checkpoint(
 def _exporter_from_record(folder: Path, manifest: files.Manifest, recipe: Recipe, base: str | None) -> Exporter:
     """Return the exporter of a checkpoint that records its model."""
     record, archive = manifest["model"], (folder / MODEL_FILES).read_bytes()
-    # Only engine ddp holds a 4-bit base in 4 bits.
-    recipe = dataclasses.replace(recipe, engine="ddp" if record["four_bits"] else "fsdp")
+    # The engine matters here only in whether it holds a 4-bit base in 4 bits.
+    recipe = dataclasses.replace(recipe, engine="ddp" if record["four_bits"] else "zero2")
     if base is None:
         label = f"the base of {folder}, whose place --model_name_or_path can give:"
         spec = describe_base(Repository.find(**record["base"], label=label), recipe.trust_remote_code)
     else:  # the name that the run was given, which may be an adapter's
-        spec = describe_model(
-            Recipe(model_name_or_path=base, max_length=2, trust_remote_code=recipe.trust_remote_code)
-        )[1]
+        revision = None if Path(base).expanduser().exists() else manifest["identity"].get("model_revision")
+        given = Recipe(model_name_or_path=base, model_revision=revision, max_length=2)
+        spec = describe_model(dataclasses.replace(given, trust_remote_code=recipe.trust_remote_code))[1]
     adapter = record["adapter"] and (spec.adapter or Repository.find(**record["adapter"], label="the adapter"))
-    spec = dataclasses.replace(spec, lora=trained_lora(archive) if recipe.lora_r else None, adapter=adapter)
+    lora, quantizes_experts = trained_lora(archive) if recipe.lora_r else None, record.get("quantizes_experts", False)
+    spec = dataclasses.replace(spec, lora=lora, adapter=adapter, quantizes_experts=quantizes_experts)
     spec = with_vocabulary(recipe, spec, recorded_vocabulary(manifest, spec))
     inherited = inherited_weights(adapter_weights(recipe, spec), trainable_meta_model(recipe, spec))
     return Exporter(recipe, spec, archive, None if recipe.random_init else open_base(recipe, spec), inherited)
 
 
-def _exporter_without_record(folder: Path, recipe: Recipe) -> Exporter:
+def _exporter_without_record(folder: Path, manifest: files.Manifest, recipe: Recipe) -> Exporter:
     """Return the exporter of a checkpoint of longctx 0.1, which holds no files of its model."""
     beside = read_resolved_recipe(folder.absolute().parent / RECIPE)
     if not beside:
         say_once(f"{folder} has no {RECIPE} beside it, so its export has the base's own chat template")
     recipe = dataclasses.replace(recipe, chat_template=beside.get("chat_template"), engine="ddp")
     recipe, spec = describe_model(recipe)
+    spec = as_trained(recipe, spec, folder, manifest)
     spec, encoder = with_vocabulary(recipe, spec, Vocabulary(spec.vocab_size)), load_encoder(recipe, spec)
     has_template = getattr(encoder.tokenizer, "chat_template", None)
     return Exporter.prepare(recipe, spec, encoder.tokenizer, encoder.chat.stop_tokens if has_template else [], {})

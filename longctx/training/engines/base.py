@@ -21,6 +21,7 @@ from longctx.memory.layer_plan import LayerPlan
 from longctx.models.loading import local_rows
 from longctx.models.lora import TrainableModel
 from longctx.models.spec import ModelSpec, torch_dtype
+from longctx.models.weights.four_bit import four_bit_codes
 from longctx.models.weights.stored import bit_sum
 from longctx.training.objectives import Objective, WeightedBatch
 from longctx.training.optimizer import MOMENTS, build_optimizer, create_moments, full_shape
@@ -168,9 +169,12 @@ class Engine(ABC):
         """The `bit_sum` of the frozen weights that text passes through, and that of the rest, such as vision towers."""
         text = ModelInfo.of(self.model).text_parameters()
         totals = torch.zeros(2, dtype=torch.int64, device=self.distributed.device)
+        codes = four_bit_codes(self.model)
         for parameter in self.model.parameters():
             if not parameter.requires_grad:
-                totals[int(parameter not in text)] += bit_sum(self._local_rows(parameter, "weight")).to(totals.device)
+                rows = self._local_rows(parameter, "weight")
+                total = bit_sum(rows.view(torch.uint8) if parameter in codes else rows)
+                totals[int(parameter not in text)] += total.to(totals.device)
         in_text, in_towers = self.distributed.all_reduce(totals).tolist()
         return in_text, in_towers
 

@@ -8,7 +8,6 @@ from longctx.config import Recipe
 from longctx.models.loading import load_model, load_weights, patch_for_training, trains_in_16_bits
 from longctx.models.lora import TrainableModel
 from longctx.models.spec import torch_dtype
-from longctx.models.weights.four_bit import four_bit_bytes
 from longctx.training.engines.base import Engine
 from longctx.training.optimizer import moment_bytes, temporary_bytes
 from longctx.training.plan.footprint import Footprint, ParameterCounts, Parts, count_values
@@ -17,15 +16,15 @@ from longctx.training.plan.footprint import Footprint, ParameterCounts, Parts, c
 class DdpEngine(Engine):
     @classmethod
     def footprint(cls, recipe: Recipe, model: TrainableModel, counts: ParameterCounts, ranks: int) -> Footprint:
-        size, in_4_bits = torch_dtype(recipe).itemsize, four_bit_bytes(model)
+        size = torch_dtype(recipe).itemsize
         in_16_bits = count_values(p for name, p in model.named_parameters() if trains_in_16_bits(recipe, name, p))
         gradients = 4.0 * counts.trained - 2 * in_16_bits  # and as much again for the weights that they belong to
-        weights = gradients + size * (counts.frozen - count_values(in_4_bits)) + sum(in_4_bits.values())
-        casts = 0 if in_16_bits or size == 4 else size * counts.trained_share * counts.largest_layer
-        dequantized = size * counts.largest_layer if in_4_bits else 0
+        weights = gradients + counts.frozen_bytes(size) + counts.scale_bytes
+        casts = 0 if in_16_bits or size == 4 else size * counts.trained_in_layer
+        dequantized = size * counts.four_bit_in_layer
         buckets = gradients if ranks > 1 else 0
         gpu = Parts(weights, gradients, moment_bytes(recipe) * counts.trained, 2 * casts + dequantized + buckets)
-        return Footprint(gpu, in_step=temporary_bytes(recipe) * counts.trained, layer_casts=casts)
+        return Footprint(gpu, in_step=temporary_bytes(recipe) * counts.trained, layer_casts=casts + dequantized)
 
     def _load(self) -> TrainableModel:
         recipe, device = self.recipe, self.distributed.device

@@ -16,7 +16,9 @@ from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.models.building import replace_parameters, skeleton, stock_name
 from longctx.models.loading import load_local_rows, patch_for_training
 from longctx.models.lora import TrainableModel, make_trainable
+from longctx.models.lora.dora import initial_magnitudes
 from longctx.models.spec import torch_dtype
+from longctx.models.weights.four_bit import FourBitWeights, four_bit_names
 from longctx.training.engines.base import Engine, FillLocalRows
 from longctx.training.optimizer import moment_bytes, temporary_bytes
 from longctx.training.plan.footprint import Footprint, ParameterCounts, Parts
@@ -27,16 +29,20 @@ class FsdpEngine(Engine):
     def footprint(cls, recipe: Recipe, model: TrainableModel, counts: ParameterCounts, ranks: int) -> Footprint:
         size, share, trained = torch_dtype(recipe).itemsize, counts.trained_share, counts.trained
         # The outermost unit and two layers are unsharded at once, and one unit's gradient is reduced in float32.
-        unsharded = size * (counts.outside_layers * (1 + share) + 3 * counts.largest_layer)
-        buffers = unsharded + 4 * share * max(counts.outside_layers, counts.largest_layer)
+        layer, dequantized = size * counts.largest_layer, size * counts.four_bit_in_layer
+        if dequantized:  # the layer is then gathered as it is held, and its adapters are cast as they are used
+            layer += 0.5 * counts.four_bit_in_layer - dequantized + 4 * counts.trained_in_layer
+        unsharded = size * counts.outside_layers * (1 + share) + 3 * layer + dequantized
+        buffers = unsharded + 4 * max(share * counts.outside_layers, counts.trained_in_layer)
         shards = Parts(
-            weights=(4 * trained + size * counts.frozen) / ranks,
+            weights=(4 * trained + counts.frozen_bytes(size)) / ranks,
             gradients=4 * trained / ranks,
             optimizer=moment_bytes(recipe) * trained / ranks,
         )
         if _offloads(recipe):
-            return Footprint(gpu=Parts(buffers=buffers), host=shards)
-        return Footprint(shards._replace(buffers=buffers), in_step=temporary_bytes(recipe) * trained / ranks)
+            return Footprint(Parts(counts.scale_bytes, buffers=buffers), host=shards, layer_casts=dequantized)
+        gpu = shards._replace(weights=shards.weights + counts.scale_bytes, buffers=buffers)
+        return Footprint(gpu, in_step=temporary_bytes(recipe) * trained / ranks, layer_casts=dequantized)
 
     def _load(self) -> TrainableModel:
         recipe, device = self.recipe, self.distributed.device
@@ -50,8 +56,11 @@ class FsdpEngine(Engine):
             model, lambda p: torch.empty_like(p, device="meta", dtype=torch.float32 if p.requires_grad else p.dtype)
         )
         patch_for_training(model, recipe, self._plan)
+        quantized = four_bit_names(model, recipe, self.spec)
+        four_bit = FourBitWeights(model, quantized, recipe, self.spec, torch.device("meta"))
         mesh = init_device_mesh(device.type, (self.distributed.world_size,))
-        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        gathered_as = None if quantized else self.dtype  # a cast would ruin the codes, so autocast sees to adapters
+        precision = MixedPrecisionPolicy(gathered_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if _offloads(recipe) else OffloadPolicy()
         for module in (*ModelInfo.of(model).layers, model):
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
@@ -61,18 +70,25 @@ class FsdpEngine(Engine):
             if recipe.random_init:
                 self._initialize_shards(model)
             else:
-                buffers |= self._read_shards(model)
+                buffers |= self._read_shards(model, quantized)
             for name, full in adapters.items():
-                self._local(model.get_parameter(name)).copy_(self._rows_of(full))
+                self._fill(model.get_parameter(name), full)
+            for parameter, codes in four_bit.read(device):
+                self._fill(parameter, codes)
+            for parameter, magnitudes in initial_magnitudes(model, self._full_weight):
+                self._fill(parameter, magnitudes)
             for name, buffer in model.named_buffers():
                 buffer.data = buffers[name].to(device)
         return model
 
-    def _read_shards(self, model: TrainableModel) -> dict[str, Tensor]:
-        """Fill this rank's shards from the base, and return the base's buffers."""
-        source = load_local_rows(self.recipe, self.spec, self.distributed.rank, self.distributed.world_size)
+    def _fill(self, parameter: nn.Parameter, full: Tensor) -> None:
+        self._local(parameter).copy_(self._rows_of(full))
+
+    def _read_shards(self, model: TrainableModel, unread: list[str]) -> dict[str, Tensor]:
+        """Fill this rank's shards from the base, but for the weights named in `unread`. Return the base's buffers."""
+        source = load_local_rows(self.recipe, self.spec, self.distributed.rank, self.distributed.world_size, unread)
         for name, parameter in model.named_parameters():
-            if not is_adapter_weight(name):
+            if not is_adapter_weight(name) and stock_name(name) not in unread:
                 self._local(parameter).copy_(source.get_parameter(stock_name(name)))
         buffers = dict(source.named_buffers(remove_duplicate=False))
         return {name: buffers[stock_name(name)] for name, _ in model.named_buffers() if stock_name(name) in buffers}

@@ -14,7 +14,7 @@ from longctx.hf.mixers.finding import find_mixers
 from longctx.hf.model_info import ModelInfo
 from longctx.memory.layer_plan import Costs, LayerPlan, PlanOverrides, choose
 from longctx.models.shrink import dropouts
-from longctx.models.weights.four_bit import four_bit_bytes
+from longctx.models.weights.four_bit import four_bit_scale_bytes
 from longctx.training.plan.hardware import Hardware
 from longctx.training.plan.state import State, state_of
 
@@ -68,8 +68,8 @@ def plan_overrides(recipe: Recipe, model: nn.Module) -> PlanOverrides:
     if not dense and (recipe.mlp_tiles or 1) > 1:
         raise UserError("mlp_tiles needs a model whose MLPs are SwiGLU or GeGLU, without experts")
     # What other layers save when they recompute nothing is not known well enough to fill a GPU with.
-    unusual = recipe.lora_dropout or recipe.fp8_linear or four_bit_bytes(model) or dropouts(decoder.config)
-    known = dense and not unusual and not find_mixers(info).crossing_document_edges
+    unusual = recipe.lora_dropout or recipe.fp8_linear or four_bit_scale_bytes(model) or dropouts(decoder.config)
+    known = dense and not unusual and not find_mixers(info).recurrent and not find_mixers(info).out_of_reach
     kept = recipe.kept_layers if known or recipe.kept_layers else 0
     return PlanOverrides(kept, recipe.offload_activations, recipe.recomputed_layers, recipe.mlp_tiles if dense else 1)
 

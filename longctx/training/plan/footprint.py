@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
+
+from longctx.models.weights.four_bit import four_bit_scale_bytes
 
 
 class ParameterCounts(NamedTuple):
@@ -15,16 +17,32 @@ class ParameterCounts(NamedTuple):
     trained: int
     largest_layer: int
     outside_layers: int  # embeddings, the head and the last norm
+    trained_in_layer: int  # the most that train in any one layer
+    four_bit: int
+    four_bit_in_layer: int
+    scale_bytes: float  # of the 4-bit weights' scales, which no engine shards
 
     @staticmethod
     def of(model: nn.Module, layers: Sequence[nn.Module]) -> ParameterCounts:
-        total = count_values(model.parameters())
+        def most_in_a_layer(among: Container[Tensor]) -> int:
+            return max((count_values(p for p in layer.parameters() if p in among) for layer in layers), default=0)
+
+        every, scales = set(model.parameters()), four_bit_scale_bytes(model)
+        trained = {p for p in every if p.requires_grad}
         return ParameterCounts(
-            total,
-            count_values(p for p in model.parameters() if p.requires_grad),
-            max((count_values(layer.parameters()) for layer in layers), default=0),
-            total - count_values({p for layer in layers for p in layer.parameters()}),
+            total=count_values(every),
+            trained=count_values(trained),
+            largest_layer=most_in_a_layer(every),
+            outside_layers=count_values(every - {p for layer in layers for p in layer.parameters()}),
+            trained_in_layer=most_in_a_layer(trained),
+            four_bit=count_values(scales),
+            four_bit_in_layer=most_in_a_layer(scales),
+            scale_bytes=sum(scales.values()),
         )
+
+    def frozen_bytes(self, value_bytes: int) -> float:
+        """Return the bytes of the frozen weights without `scale_bytes`, in a dtype of `value_bytes` bytes."""
+        return value_bytes * (self.frozen - self.four_bit) + 0.5 * self.four_bit
 
     @property
     def frozen(self) -> int:
