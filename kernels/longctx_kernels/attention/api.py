@@ -95,7 +95,7 @@ class AttentionCall(Problem):
 
     def run(self) -> tuple[Tensor, Tensor]:
         """Return `out` and `lse`."""
-        return ops.attention_forward(*self.tensors(), **self.keywords())
+        return ops.forward(self)
 
     def replay(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """Return the results of an earlier `run`, attached to the graph as if they had just been computed."""

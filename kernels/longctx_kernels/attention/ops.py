@@ -1,6 +1,7 @@
 """Attention as PyTorch custom ops, so that torch.compile and selective checkpointing see one node each way.
 
-Both ops take a `Problem`: its tensors by position, and its options by keyword.
+Both ops take a `Problem`: its tensors by position, and its options by keyword. While nothing traces them, calls go
+around PyTorch's dispatcher, since the GPU would idle for as long as that takes.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from longctx_kernels.attention import dispatch
 from longctx_kernels.attention.contract import Problem
+from longctx_kernels.runtime import is_traced, wants_gradient
 
 
 def _schema(keyword_only: bool) -> str:
@@ -22,21 +24,34 @@ def _schema(keyword_only: bool) -> str:
 _PROBLEM = f"{_schema(keyword_only=False)}, *, {_schema(keyword_only=True)}"
 
 
-@torch.library.custom_op("longctx::attention_forward", mutates_args=(), schema=f"({_PROBLEM}) -> (Tensor, Tensor)")
-def attention_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*tensors, **options).with_torch_settings()
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    """Return `out` and `lse`, differentiably."""
+    tensors = problem.tensors()
+    if _needs_op(problem.q):
+        return attention_forward(*tensors, **problem.keywords())
+    with torch.no_grad():
+        results = _forward(problem)
+    return ReplayedForward.apply(results, problem.keywords(), *tensors) if wants_gradient(*tensors[:3]) else results
+
+
+def _needs_op(q: Tensor) -> bool:
+    return is_traced() or type(q) is not Tensor or q.is_meta
+
+
+def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    problem = problem.with_torch_settings()
     if _is_empty(problem):
-        out, lse = _empty_results(*tensors)
+        out, lse = _empty_results(problem.q, problem.k, problem.v)
         return out.zero_(), lse.fill_(-torch.inf)
     return dispatch.forward(problem)
 
 
-@torch.library.custom_op(
-    "longctx::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
-)
-def attention_backward(
+@torch.library.custom_op("longctx::attention_forward", mutates_args=(), schema=f"({_PROBLEM}) -> (Tensor, Tensor)")
+def attention_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    return _forward(Problem(*tensors, **options))
+
+
+def _backward(
     out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *tensors: Any, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     problem = Problem(*tensors, **options).with_torch_settings()
@@ -45,6 +60,14 @@ def attention_backward(
         return dq.zero_(), dk.zero_(), dv.zero_()
     d_lse = None if d_lse is None else d_lse.contiguous()
     return dispatch.backward(problem, out.contiguous(), lse.contiguous(), d_out, d_lse)
+
+
+attention_backward = torch.library.custom_op(
+    "longctx::attention_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
+)
 
 
 def _is_empty(problem: Problem) -> bool:
@@ -81,7 +104,9 @@ def _save_for_backward(
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    return *attention_backward(out, lse, d_out, d_lse, *tensors, **ctx.options), *[None] * (len(tensors) - 3)
+    # In a backward that builds a graph, only the op would refuse to be differentiated again.
+    backward = attention_backward if _needs_op(out) or torch.is_grad_enabled() else _backward
+    return *backward(out, lse, d_out, d_lse, *tensors, **ctx.options), *[None] * (len(tensors) - 3)
 
 
 attention_forward.register_autograd(_gradients, setup_context=_save_for_backward)
