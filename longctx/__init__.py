@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from longctx.api import train
     from longctx.hf.batch.sharding import SequenceParallel
     from longctx.hf.patch import patch, register, unpatch
     from longctx.models.inference import load_adapter
 
-__all__ = ["SequenceParallel", "load_adapter", "patch", "register", "unpatch"]
+__all__ = ["SequenceParallel", "load_adapter", "patch", "register", "train", "unpatch"]
 
-_MODULES = {"SequenceParallel": "hf.batch.sharding", "load_adapter": "models.inference"}
+_MODULES = {"SequenceParallel": "hf.batch.sharding", "load_adapter": "models.inference", "train": "api"}
 
 
 def __getattr__(name: str) -> Any:
@@ -18,3 +19,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(importlib.import_module(f"longctx.{_MODULES.get(name, 'hf.patch')}"), name)
     raise AttributeError(f"module 'longctx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -29,7 +29,6 @@ class LayerShape:
     mlp_width: int
     experts_per_token: int  # 0 in a dense layer
     expert_width: int
-    clamps_activation: bool
 
     @property
     def query_width(self) -> int:
@@ -184,5 +183,4 @@ def _layer_shape(kind: str, config: PreTrainedConfig) -> LayerShape:
         mlp_width=mlp_width,
         experts_per_token=size(*_EXPERTS_PER_TOKEN),
         expert_width=size("moe_intermediate_size") or mlp_width,
-        clamps_activation=hasattr(config, "swiglu_limit"),
     )

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 _AT_MOST = {
     "vocab_size": 512, "intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
-    "sliding_window": 100, "num_kv_shared_layers": 0,
+    "sliding_window": 100, "num_kv_shared_layers": 0, "num_blocks": 2, "attn_layer_period": 2, "attn_layer_offset": 1,
 }  # fmt: skip
 
 
@@ -22,12 +22,10 @@ def shrink_config(config: PreTrainedConfig) -> PreTrainedConfig:
             setattr(text, name, min(value, limit))
     for name in dropouts(text):
         setattr(text, name, 0.0)
-    if getattr(text, "head_dim", None):  # otherwise the head dim follows from the hidden size
+    # Otherwise the head dim follows from the hidden size, or the number of Mamba's heads does.
+    if getattr(text, "head_dim", None) and hasattr(text, "num_attention_heads") and not hasattr(text, "mamba_expand"):
         text.hidden_size = min(text.hidden_size, 8 * text.num_attention_heads)
-    kinds = list(dict.fromkeys(getattr(text, "layer_types", None) or ()))
-    text.num_hidden_layers = max(len(kinds), 2)
-    if kinds:
-        text.layer_types = (kinds * 2)[: text.num_hidden_layers]
+    _keep_each_type_of_layer(text)
     if own_sizes:
         text.per_layer_config = {index: own_sizes.get(kind, {}) for index, kind in enumerate(text.layer_types)}
     for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
@@ -45,6 +43,20 @@ def dropouts(config: PreTrainedConfig) -> list[str]:
     """Return the names of the dropouts that a config turns on."""
     named = (name for name in vars(config) if re.search("dropout|pdrop|layerdrop|jitter_noise", name))
     return [name for name in named if isinstance(value := vars(config)[name], float) and value]
+
+
+def _keep_each_type_of_layer(text: PreTrainedConfig) -> None:
+    if getattr(text, "attn_layer_indices", None):
+        text.attn_layer_indices = [1]
+    types = list(getattr(text, "layer_types", None) or ())
+    kinds = list(dict.fromkeys(types))
+    if isinstance(getattr(type(text), text.attribute_map.get("layer_types", "layer_types"), None), property):
+        text.num_hidden_layers = max(max(map(types.index, kinds)) + 1, 2)  # the types follow from other keys
+        return
+    repeats = 2 if "hybrid" in kinds else 1  # Zamba ties the weights of such layers, and so needs two
+    text.num_hidden_layers = max(repeats * len(kinds), 2)
+    if kinds:
+        text.layer_types = (kinds * 2)[: text.num_hidden_layers]
 
 
 def _take_sizes_by_layer_type(text: PreTrainedConfig) -> dict[str, dict[str, Any]]:

@@ -123,9 +123,8 @@ def _report(
     gradient_error = norm(differences) / norm(list(want.gradients.values()))
     errors = abs(got.loss - want.loss) / want.loss, gradient_error.item()
     limits = TOLERANCES[str(recipe.dtype)]
-    print(
-        f"engine {recipe.engine}, {recipe.dtype}, attention backend {' and '.join(attention_backends(recipe, config))}"
-    )
+    backends = " and ".join(attention_backends(recipe, config))
+    print(f"engine {recipe.engine}, {recipe.dtype}, {f'attention backend {backends}' if backends else 'no attention'}")
     print(distributed.parallel)
     print(f"loss {got.loss:.6f} against {want.loss:.6f}: relative difference {errors[0]:.1e}, at most {limits[0]:.0e}")
     print(f"gradient: relative difference {errors[1]:.1e}, at most {limits[1]:.0e}")

@@ -41,12 +41,6 @@ class Mixers:
     def all(self) -> list[TokenMixer]:
         return [mixer for mixers in self.by_layer for mixer in mixers]
 
-    @property
-    def crossing_document_edges(self) -> str | None:
-        return self.out_of_reach
-
-    unshardable = crossing_document_edges
-
 
 def find_mixers(info: ModelInfo) -> Mixers:
     """Return a model's mixers. They are found once for each `ModelInfo`, since every step's plan reads them."""
