@@ -50,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
-    request = arguments = _parser(argv).parse_args(argv)
+    arguments = _parser(argv).parse_args(argv)
+    request: object = arguments
     quieten_libraries()
     if arguments.command in _RECIPE_COMMANDS:  # the recipe is checked first, since importing a command takes seconds
         if arguments.recipe and arguments.config:

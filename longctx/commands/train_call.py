@@ -107,5 +107,5 @@ def _on_disk(value: Any, folder: Path) -> Any:
         raise UserError("num_processes cannot hand an IterableDataset to its processes; start them with torchrun")
     if not (path := folder / f"rows-{id(value.rows)}").exists():
         value.rows.save_to_disk(str(path))
-    settings = {key.name: getattr(value, key.name) for key in dataclasses.fields(Source)}
-    return Source(**settings | {"path": str(path)})
+    settings = {key.name: getattr(value, key.name) for key in dataclasses.fields(Source) if key.name != "path"}
+    return Source(path=str(path), **settings)

@@ -27,6 +27,8 @@ class RecipeKeywords(TypedDict, total=False):
     """run the decoder's linear layers in FP8; faster, and not exact"""
     attention_backend: Literal["hopper", "cudnn", "triton", "torch"] | None
     """insist on one of attention's backends; the fastest unless given"""
+    share_prefixes: bool
+    """compute once what several rows begin with, such as a pair's prompt"""
     add_tokens: str | list[str] | None
     """new tokens; the embedding grows to hold them"""
     add_special_tokens: str | list[str] | None

@@ -27,7 +27,7 @@ class Draft:
         return [message for _, message in sorted(self._problems, key=lambda problem: (not problem[0], problem[0]))]
 
     def has(self, name: str) -> bool:
-        return self.values.get(name) not in (None, "null")
+        return self.values.get(name) not in (None, "null", [])
 
     def overrides(self, name: str, other: str) -> bool:
         """Return whether a flag gave `name`, and the file gave `other`."""

@@ -83,7 +83,7 @@ def python_text(value: object, loaded: dict[int, LoadedData]) -> Text:
         return [python_text(item, loaded) for item in (sorted(value) if isinstance(value, set) else value)]
     if isinstance(value, bool | int | float) or type(value).__name__.startswith(("bool", "int", "float", "dtype")):
         return str(value).lower().removeprefix("torch.")  # NumPy's scalars and PyTorch's dtypes too
-    raise UserError(f"a recipe cannot hold a {type(value).__name__}; give text, a number, a path or a datasets.Dataset")
+    raise UserError(f"a recipe holds no value of type {type(value).__name__}; give text, a number, a path or a Dataset")
 
 
 def plain(value: Text) -> Any:

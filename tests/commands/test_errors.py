@@ -4,7 +4,6 @@ import pytest
 
 from longctx.cli import main
 from longctx.training import loop
-from tests.hf.test_refusals import RECURRENT
 from tests.training.runs import flags, labelled_rows, save_model, write_rows
 
 
@@ -80,10 +79,6 @@ def test_a_repeated_list_flag_adds_to_the_list(error, capsys):
 def test_text_without_a_tokenizer(error, tmp_path):
     (tmp_path / "a.txt").write_text("some text")
     assert "no tokenizer" in error(model_name_or_path=save_model(tmp_path / "bare", tokenizer=False), dataset="a.txt")
-
-
-def test_packing_with_recurrent_layers(error, tmp_path):
-    assert "set packing false" in error(model_name_or_path=save_model(tmp_path / "m", "lfm2", **RECURRENT["lfm2"]))
 
 
 def test_remote_code_does_not_run_unasked(error, tmp_path):

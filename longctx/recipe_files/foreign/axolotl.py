@@ -22,11 +22,12 @@ RENAMED = {
 
 # These do not change the trained model.
 NO_EFFECT = re.compile(
-    r"(flash|xformers|sdp|flex|eager)_attention|flash_attn_\w+|liger_\w+|cut_cross_entropy|lora_(mlp|qkv|o)_kernel"
+    r"(flash|xformers|sdp|flex|eager)_attention|flash_attn_\w+|liger_(?!kernel_config)\w+|cut_cross_entropy|lora_(mlp|qkv|o)_kernel"
     r"|(model|tokenizer|processor)_type|tokenizer_use_fast|strict|pad_to_sequence_len|eval_sample_packing|tiled_mlp"
     r"|eval_batch_size|eval_table_size|eval_max_new_tokens|dataset_prepared_path|dataset_processes|fsdp_version"
     r"|loss_watchdog_\w+|wandb_(watch|log_model)|hf_use_auth_token|low_cpu_mem_usage|auto_resume_from_checkpoints"
     r"|save_first_step|shuffle_merged_datasets|use_kernels|use_scattermoe|experts_implementation"
+    r"|use_sonicmoe|fused_attn_kernel|flex_attn_compile_kwargs|experimental_skip_move_to_device|push_dataset_to_hub"
 )
 
 # These ask for what longctx does not do. Empty or false, they change nothing.
@@ -42,7 +43,8 @@ REFUSED = {
     "gptq": "give the original model, with load_in_4bit: true",
     "lora_fan_in_fan_out": "PEFT sets that from the layer",
     "pretraining_dataset": "give it as dataset, with streaming: true and max_steps",
-    **dict.fromkeys(("gptq_groupsize", "gptq_model_v1", "torchdistx_path"), "longctx has no such setting"),
+    "skip_prepare_dataset": "longctx trains on text alone, and reads rows of input_ids as they are",
+    "quantize_moe_experts": "load_in_4bit holds the experts in 4 bits too",
 }
 
 _KNOWN_TYPES = re.compile(r"alpaca|completion|sharegpt|chat_template(\.default)?")
@@ -57,7 +59,8 @@ def refuse_keys(draft: Draft) -> None:
     """Leave none of Axolotl's keys in the draft."""
     given = dict(draft.values)
     for name, value in given.items():
-        if NO_EFFECT.fullmatch(name) or (name in REFUSED and not plain(value)):
+        is_blank = value is None and "base_model" in given and name != "adapter"  # its examples list many such keys
+        if is_blank or NO_EFFECT.fullmatch(name) or (name in REFUSED and not plain(value)):
             draft.ignore(name)
         elif name in REFUSED:
             draft.refuse(name, f"{name} is Axolotl's key, and is not supported: {REFUSED[name]}")
@@ -195,6 +198,11 @@ _ADVISERS: dict[str, Callable[[Text, dict[str, Text]], Advice]] = {
     "wandb_project": lambda value, _: {"report_to": "wandb", "project": value},
     "use_wandb": lambda value, _: {"report_to": "wandb"} if plain(value) else {},
     "use_tensorboard": lambda value, _: {"report_to": "tensorboard"} if plain(value) else {},
+    "dp_shard_size": lambda value, _: {} if plain(value) == 1 else {"engine": "fsdp"},
+    "cosine_min_lr_ratio": lambda value, _: {
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "lr_scheduler_kwargs": {"min_lr_rate": value},
+    },
     "eot_tokens": lambda *_: "remove it: the token that ends a turn is found from the chat template",
 }
 # TRL or longctx has keys of these names too, with other meanings.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from longctx import ownership
@@ -51,7 +51,8 @@ class Publisher:
         with as_user_error(f"the model is in {final}, but cannot be uploaded; `hf upload` can send that folder later"):
             earlier = self._api.list_repo_files(self.repository, revision=revision) if self._existed else []
             stale = [name for name in earlier if name not in files and _MODEL_FILE.fullmatch(name)]
-            operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in files.items())]
+            operations: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
+            operations += [CommitOperationAdd(name, content) for name, content in files.items()]
             self._api.create_commit(
                 self.repository, operations, commit_message="Upload a model trained with longctx", revision=revision
             )

@@ -2,14 +2,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from longctx.cli import main
 from longctx.config import Source
-from longctx.errors import UserError
+from longctx.errors import RecipeError, UserError
 from longctx.recipe_files import KEYS, load_recipe, save_recipe, shipped_recipes
+from longctx.recipe_files.reference import generated_files
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CLEAN = "model_name_or_path: m\ndataset: d\nlearning_rate: 2e-5\noutput_dir: off\npacking: off\n"
 
 
@@ -127,3 +130,61 @@ def test_an_absurd_value_gets_one_line(tmp_path, value):
 def test_an_adapter_brings_its_own_rank(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     assert load_recipe(None, {"model_name_or_path": str(tmp_path), "load_in_4bit": True}).lora_r is None
+
+
+def problems_of(read, content, **flags):
+    with pytest.raises(RecipeError) as error:
+        read(content, **flags)
+    return error.value.problems
+
+
+def test_all_problems_are_reported_together_in_the_order_of_their_lines(read):
+    extra = "seed: x\nmax_lenght: 4\nfp16: true\nweight_decay: -1\nlora_alpha: 8\n"
+    problems = problems_of(read, CLEAN + extra, optim="lion", colour="red")
+    expected = ["6: seed", "7: unknown key", "8: fp16", "9: weight_decay", "optim takes", "'colour'", "lora_r is not"]
+    assert all(words in problem for words, problem in zip(expected, problems, strict=True))
+
+
+def test_a_wrong_value_causes_no_further_problem(read):
+    assert len(problems_of(read, CLEAN, lora_r="big", lora_alpha="8", load_in_4bit=True)) == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "suggestion"),
+    [
+        ("Learning-Rate", "learning_rate"), ("sede", "seed"), ("warmup_ration", "warmup_ratio"),
+        ("lr", "learning_rate"),
+        ("gradient_checkpointng", "gradient_checkpointing"), ("cutoff_len", "max_length"), ("min_length", None),
+        ("attention_dropout", None), ("eval_metric", None), ("lora_bias", None), ("dataset_type", None),
+    ],
+)  # fmt: skip
+def test_a_suggestion_is_made_only_when_it_is_likely_right(read, key, suggestion):
+    (problem,) = problems_of(read, CLEAN, **{key: "1"})
+    assert f"did you mean {suggestion}?" in problem if suggestion else "did you mean" not in problem
+
+
+def test_aliases_cannot_make_a_short_file_huge(read):
+    lines = ["a0: &a0 x", *(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 200)}]" for n in range(1, 5))]
+    assert any("more than 100,000 parts" in problem for problem in problems_of(read, CLEAN + "\n".join(lines)))
+
+
+def test_python_values_give_the_recipe_that_text_gives(read):
+    values = {"output_dir": Path("a/b"), "dataset": (Path("x"), {"path": "y", "weight": 2}), "dtype": torch.float32}
+    values |= {"max_length": np.int64(64), "learning_rate": np.float64(1e-5), "packing": np.True_, "max_steps": None}
+    text = {"output_dir": "a/b", "dataset": ["x", "{path: y, weight: 2}"], "dtype": "float32", "max_length": "64"}
+    assert read(CLEAN, **values) == read(CLEAN, **text, learning_rate="1e-5", packing="true")
+    assert "no value of type object" in problems_of(read, CLEAN, seed=object())[0]
+
+
+def test_the_recipe_that_a_run_saves_reads_back_with_nothing_to_say(read, tmp_path):
+    keys = {"beta": 0.2, "save_strategy": "epoch", "eval_steps": 0.5, "warmup_ratio": 0.1, "test_split_size": 10}
+    keys |= {"lr_scheduler_type": "warmup_stable_decay", "lora_r": 4, "lora_target_parameters": []}
+    recipe = read(CLEAN, **keys, lr_scheduler_kwargs="{num_decay_steps: 5, min_lr_ratio: 1e-1, decay_type: 1-sqrt}")
+    assert recipe.lr_scheduler_kwargs == {"num_decay_steps": 5, "min_lr_ratio": 0.1, "decay_type": "1-sqrt"}
+    save_recipe(recipe, tmp_path / "saved.yaml")
+    assert load_recipe(str(tmp_path / "saved.yaml"), {}, tell=pytest.fail) == recipe
+
+
+def test_the_generated_files_are_current():
+    for path, text in generated_files().items():
+        assert (ROOT / path).read_text(encoding="utf-8") == text, "run python -m longctx.recipe_files.reference"
