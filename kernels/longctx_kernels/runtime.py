@@ -80,6 +80,19 @@ def launch_bound(tensor: torch.Tensor) -> bool:
     return not torch.is_grad_enabled() and tensor.numel() <= 2**22
 
 
+def as_rows(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, int]:
+    """Return a tensor as contiguous rows of its last dim, and their stride. It is copied only if no view will do."""
+    if tensor is None:
+        return None, 0
+    rows = (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).reshape(-1, tensor.shape[-1])
+    return rows, rows.stride(0)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor in float32, unless it is in float64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def wants_gradient(*tensors: torch.Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from longctx_kernels.layers.cross_entropy import LogitMap, head_cross_entropy, linear_cross_entropy
+from longctx_kernels.layers.grouped_norm import NormForm, gated_norm, l2_normalised
 from longctx_kernels.layers.pointwise import gated, rms_norm, rope
 from tests.kernels.oracle import gpu, needs_interpreter, target
 
@@ -92,6 +93,58 @@ def test_gated(randn, activation):
         lambda both: gated(*both.chunk(2, -1), activation),
         lambda both: act(both[..., :1030]) * both[..., 1030:],
         randn(2, 3, 2060) * 5,
+    )
+
+
+def test_squared_relu(randn):
+    assert_matches(lambda x: gated(x, None, "relu2"), lambda x: x.relu() ** 2, randn(3, 1030))
+
+
+def test_a_sigmoid_gate_that_lies_between_the_queries(randn):
+    assert_matches(
+        lambda both, x: gated(both[..., 24:], x, "sigmoid"),
+        lambda both, x: both[..., 24:].sigmoid() * x,
+        randn(2, 19, 3, 48),
+        randn(2, 19, 3, 24),
+    )
+
+
+def test_rms_norm_of_queries_that_lie_between_their_gates(randn):
+    assert_matches(
+        lambda both, weight: rms_norm(both[..., :24], weight, 1e-2, 1.0),
+        lambda both, weight: functional.rms_norm(both[..., :24], [24], weight + 1, 1e-2),
+        randn(2, 19, 3, 48),
+        randn(24),
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [
+        (35, NormForm(1e-2, gate_first=True)),
+        (3, NormForm(1e-2, groups=2, activation="sigmoid")),
+        (5, NormForm(1e-2, groups=3, offset=1.0, gate_first=True)),
+    ],
+)
+def test_gated_norm(randn, rows, form):
+    def definition(both, weight):
+        x, gate = both.chunk(2, -1)
+        opening = functional.silu(gate) if form.activation == "silu" else gate.sigmoid()
+        groups = (x * opening if form.gate_first else x).unflatten(-1, (form.groups, -1))
+        out = functional.rms_norm(groups, groups.shape[-1:], eps=1e-2).flatten(-2) * (weight + form.offset)
+        return out if form.gate_first else out * opening
+
+    def ours(both, weight):
+        return gated_norm(*both.chunk(2, -1), weight, form)
+
+    assert_matches(ours, definition, randn(1, rows, 2400), randn(1200))
+
+
+def test_l2_norm_of_each_head(randn):
+    assert_matches(
+        lambda x: l2_normalised(x[:, 1:]),
+        lambda x: x[:, 1:] / (x[:, 1:].square().sum(-1, keepdim=True) + 1e-6).sqrt(),
+        randn(9, 4, 24) * 1e-3,
     )
 
 

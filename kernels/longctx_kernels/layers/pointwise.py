@@ -3,15 +3,25 @@
 In a decoding step the host sets the pace, so there they take whichever way is launched soonest.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from longctx_kernels.runtime import fuses, launch_bound
+from longctx_kernels.layers.grouped_norm import NormForm, gated_norm
+from longctx_kernels.runtime import fuses, launch_bound, widened
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2", "sigmoid"]
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: functional.relu(x).square(),
+    "sigmoid": torch.sigmoid,
+}
 
 
 def rms_norm(
@@ -34,6 +44,8 @@ def rms_norm(
     weight, residual = (None if t is None else t.contiguous() for t in (weight, residual))
     if alone and x.ndim == 4 and x.transpose(1, 2).is_contiguous():  # a heads-first view needs no copy
         return run(x.transpose(1, 2), weight, eps, offset, None, None).transpose(1, 2)
+    if alone and weight is not None and not x.is_contiguous():  # such as queries that lie between their gates
+        return gated_norm(x, None, weight, NormForm(eps, offset=offset))
     return run(x.contiguous(), weight, eps, offset, residual, scalar)
 
 
@@ -42,9 +54,9 @@ def rms_norm_twin(
     scalar: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`rms_norm` in plain PyTorch."""
-    out = _widened(x)
+    out = widened(x)
     out = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + eps)
-    out = out if weight is None else out * (offset + _widened(weight))
+    out = out if weight is None else out * (offset + widened(weight))
     out = out if residual is None else out + residual
     return (out if scalar is None else out * scalar).to(x.dtype)
 
@@ -70,24 +82,22 @@ def rope_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, .
 
 def rope_twin(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     width = cos.shape[-1]
-    turning = _widened(x[..., :width])
+    turning = widened(x[..., :width])
     first, second = turning.chunk(2, -1)
     turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
     return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
 
 
-def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    """Return activation(gate) * up: SwiGLU or GeGLU."""
+def gated(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    """Return activation(gate) * up, as in SwiGLU or attention's output gate. Without `up`, return the activation."""
     if launch_bound(gate) or not fuses(gate):
         return gated_twin(gate, up, activation)
     from longctx_kernels.layers.triton.gated import Gated
 
-    return Gated.apply(gate, up, activation == "silu")
+    return Gated.apply(gate, up, activation)
 
 
-def gated_twin(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def gated_twin(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    """`gated` in plain PyTorch."""
+    activated = _ACTIVATIONS[activation](gate)
+    return activated if up is None else activated * up

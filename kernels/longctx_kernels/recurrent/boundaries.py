@@ -19,6 +19,7 @@ class Chunks(NamedTuple):
 
     indices: Tensor  # [chunks, 2]: each chunk's sequence, and its number within that sequence
     offsets: Tensor  # [sequences + 1]: the count of chunks before each sequence
+    slots: Tensor  # [tokens], int64: each token's place, were all chunks full
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class Boundaries:
     cu_seqlens: Tensor  # [sequences + 1], int32
     tokens: int
     _chunks: dict[int, Chunks] = field(default_factory=dict, repr=False)
+    _elsewhere: dict[torch.device, Boundaries] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of_lengths(cls, lengths: Sequence[int], device: torch.device | str) -> Boundaries:
@@ -49,16 +51,20 @@ class Boundaries:
         if size not in self._chunks:
             counts = [cdiv(length, size) for length in self.lengths]
             offsets = _running_total(counts, self.cu_seqlens.device)
-            self._chunks[size] = Chunks(torch.stack(_members(offsets, sum(counts)), 1), offsets)
+            sequences, positions = _members(self.cu_seqlens, self.tokens)
+            slots = offsets[sequences].long() * size + positions
+            self._chunks[size] = Chunks(torch.stack(_members(offsets, sum(counts)), 1), offsets, slots)
         return self._chunks[size]
 
-    def check(self, x: Tensor) -> None:
-        """Raise ValueError unless the rows of `x` are these sequences' tokens."""
-        if len(x) != self.tokens or x.device != self.cu_seqlens.device:
-            raise ValueError(
-                f"the boundaries describe {self.tokens} tokens on {self.cu_seqlens.device}, "
-                f"but there are {len(x)} on {x.device}"
-            )
+    def beside(self, x: Tensor) -> Boundaries:
+        """Return these boundaries on the device of `x`, whose rows must be their tokens."""
+        if len(x) != self.tokens:
+            raise ValueError(f"the boundaries describe {self.tokens} tokens, but there are {len(x)}")
+        if x.device == self.cu_seqlens.device:
+            return self
+        if x.device not in self._elsewhere:  # a model's layers may lie on several GPUs
+            self._elsewhere[x.device] = Boundaries.of_lengths(self.lengths, x.device)
+        return self._elsewhere[x.device]
 
 
 def _running_total(counts: Sequence[int], device: torch.device) -> Tensor:

@@ -1,10 +1,23 @@
 """The short depthwise convolution that comes before a scan."""
 
-import torch
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from torch import Tensor
 from torch.nn import functional
 
+from longctx_kernels.layers.grouped_norm import l2_normalised
 from longctx_kernels.recurrent.boundaries import Boundaries
+from longctx_kernels.runtime import fuses, say_once, widened
+
+MAX_KERNEL_TAPS = 8  # the kernel holds each tap's weights and input in registers
+
+
+class Part(NamedTuple):
+    """Adjacent channels of a convolution's output, such as a scan's queries."""
+
+    channels: int
+    l2norm_dim: int | None = None  # if given, each head of this many channels is normalised after the activation
 
 
 def causal_conv1d(
@@ -15,13 +28,39 @@ def causal_conv1d(
 
     The last tap meets the token itself. `activation` is None, or "silu" or "swish", which are the same.
     """
-    boundaries.check(x)
+    (out,) = convolved_parts(x, weight, bias, boundaries, [Part(len(weight))], activation=activation, dilation=dilation)
+    return out
+
+
+def convolved_parts(
+    x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Boundaries, parts: Sequence[Part], *,
+    activation: str | None = None, dilation: int = 1,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Return `causal_conv1d`'s output in parts. The kernel writes each as a tensor of its own, as a scan reads it."""
+    boundaries = boundaries.beside(x)
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(f"the causal convolution has no activation {activation!r}")
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    out = wide * weight[:, -1] if bias is None else wide * weight[:, -1] + bias
+    if not x.shape[1:] == weight.shape[:-1] == (sum(part.channels for part in parts),):
+        raise ValueError(f"a weight {list(weight.shape)} cannot convolve {list(x.shape)} into {list(parts)}")
+    if fuses(x):
+        if weight.shape[1] <= MAX_KERNEL_TAPS:
+            from longctx_kernels.recurrent.triton.convolution import Convolution
+
+            return Convolution.apply(x, weight, bias, boundaries, parts, activation is not None, dilation)
+        say_once(f"a convolution of more than {MAX_KERNEL_TAPS} taps runs unfused")
+    out = _convolution_twin(x, weight, bias, boundaries, dilation)
+    outs = (functional.silu(out) if activation else out).split([part.channels for part in parts], 1)
+    return tuple(
+        (out if dim is None else l2_normalised(out.unflatten(1, (-1, dim))).flatten(1)).to(x.dtype)
+        for out, (_, dim) in zip(outs, parts, strict=True)
+    )
+
+
+def _convolution_twin(x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Boundaries, dilation: int) -> Tensor:
+    x = widened(x)
+    out = x * weight[:, -1] if bias is None else x * weight[:, -1] + bias
     for back in range(1, weight.shape[1]):
         shift = back * dilation
-        earlier = functional.pad(wide, (0, 0, shift, 0))[: len(x)]
+        earlier = functional.pad(x, (0, 0, shift, 0))[: len(x)]
         out = out + earlier.where(boundaries.positions[:, None] >= shift, 0) * weight[:, -1 - back]
-    return (functional.silu(out) if activation else out).to(x.dtype)
+    return out

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from longctx_kernels.layers.grouped_norm import L2NORM_EPS
 from longctx_kernels.recurrent.boundaries import Boundaries
 from longctx_kernels.runtime import next_power_of_2
 
-L2NORM_EPS = 1e-6
 CHUNK, CHUNK_WITH_DECAY_BY_CHANNEL = 64, 16  # the latter holds a decay for each pair of tokens and each channel
 RUN_ELEMENTS = 2**24  # in the largest tensor of one run of chunks
 
@@ -67,10 +67,6 @@ def scan(
     return torch.cat(outs), torch.stack(final_states) if return_state else None
 
 
-def l2_normalised(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2NORM_EPS)
-
-
 def _run_of_chunks(
     chunks: list[_Chunk], size: int, scale: float, l2norm: bool, return_state: bool,
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, positions: Tensor,
@@ -89,7 +85,7 @@ def _run_of_chunks(
 
     q, k, v, g = map(in_chunks, (q, k, v, g))
     if l2norm:
-        q, k = l2_normalised(q), l2_normalised(k)
+        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2NORM_EPS) for x in (q, k))
     q = q * scale
     between, from_start = _decay_between_tokens(g), g.cumsum(2).exp()
 

@@ -1,4 +1,4 @@
-"""Fused SwiGLU and GeGLU MLPs, which can also run in tiles."""
+"""Fused MLPs (SwiGLU, GeGLU and squared ReLU), which can also run in tiles."""
 
 import copy
 import functools
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from longctx._compat.torch import child_slots, parameter_slots, shallow_copy
 from longctx.hf.implicit_state import current_layer
+from longctx.hf.layers.lora import project
 from longctx.hf.layers.probing import agrees
 from longctx.hf.model_info import LayerShape
 from longctx.hf.overrides import Forward, replacement_of
@@ -19,12 +20,12 @@ from longctx.memory.tiles import tiled
 from longctx_kernels.layers import pointwise
 from longctx_kernels.layers.pointwise import Activation
 
-_PROJECTIONS = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"})
+_PROJECTIONS = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
 _UNFUSED = 2.2  # times the memory of a fused MLP
 
 
 def as_mlp(module: nn.Module) -> Forward | None:
-    """Return the fused forward for `module`, if it computes SwiGLU or GeGLU."""
+    """Return the fused forward for `module`, if it is an MLP with an activation that has a kernel."""
     names = {name for name in child_slots(module) if name.endswith("_proj")}
     others = {name: child for name, child in child_slots(module).items() if name not in names}
     has_weights = parameter_slots(module) or any(list(c.parameters()) for c in others.values() if c is not None)
@@ -48,6 +49,8 @@ def activations(layer: nn.Module, shape: LayerShape) -> Activations:
         width = shape.mlp_width
     if not any(map(is_fused_mlp, modules.values())):
         width *= _UNFUSED
+    elif not any(path.endswith(("gate_proj", "gate_up_proj")) for path in modules):
+        return Activations(rest=2 * width, in_mlp=3 * width)  # the activation's input, and the gradient on each side
     return Activations(rest=3 * width, in_mlp=5 * width)  # gate, up, and the gradients of both and of their product
 
 
@@ -65,4 +68,6 @@ def _fused_mlp(activation: Activation, module: nn.Module, _stock: Forward, *args
 def _mlp(module: Any, x: Tensor, activation: Activation, gated: Callable[..., Tensor]) -> Tensor:
     if "gate_up_proj" in child_slots(module):
         return module.down_proj(gated(*module.gate_up_proj(x).chunk(2, -1), activation))
-    return module.down_proj(gated(module.gate_proj(x), module.up_proj(x), activation))
+    if "gate_proj" in child_slots(module):
+        return module.down_proj(gated(*project(x, module.gate_proj, module.up_proj), activation))
+    return module.down_proj(gated(module.up_proj(x), None, activation))

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 
-def agrees(run: Callable[[], Tensor], expected: Tensor) -> bool:
-    """Return whether `run` gives `expected`, to float32's rounding."""
+def agrees(run: Callable[[], Tensor], expected: Tensor | Callable[[], Tensor], tolerance: float = 2e-6) -> bool:
+    """Return whether `run` gives `expected`, or what that returns. The default tolerance is float32's rounding."""
     try:
-        got = run()
-        close = (got - expected).norm(dim=-1) <= 2e-6 * expected.norm(dim=-1)
-        return got.shape == expected.shape and bool(close.all())
+        got, wanted = run(), expected if isinstance(expected, Tensor) else expected()
+        close = (got - wanted).norm(dim=-1) <= tolerance * wanted.norm(dim=-1)
+        return got.shape == wanted.shape and bool(close.all())
     except Exception:  # whatever cannot run on the probe is not what we are looking for
         return False

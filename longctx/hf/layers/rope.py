@@ -17,10 +17,11 @@ _PROBED_DIM = 16
 
 def with_fused_rope(module: nn.Module) -> Forward | None:
     """Return the forward for `module` with RoPE fused, if it applies RoPE to the two halves of each head."""
-    return _forward if under_decorators(type(module).forward, _finding_our_rope) else None
+    return forward_with_our_rope if under_decorators(type(module).forward, _finding_our_rope) else None
 
 
-def _forward(module: nn.Module, _stock: Forward, *args: Any, **kwargs: Any) -> Any:
+def forward_with_our_rope(module: nn.Module, _stock: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Run the forward of a module that `with_fused_rope` recognised."""
     forward = under_decorators(type(module).forward, _finding_our_rope)
     assert forward is not None
     return forward(module, *args, **kwargs)

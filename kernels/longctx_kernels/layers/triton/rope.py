@@ -31,13 +31,11 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Te
     width = cos.shape[2]
     x = x if x.stride(3) == 1 else x.contiguous()
     out = x.new_empty(batch, tokens, heads, dim)
-    if width < dim:
-        out[..., width:] = x.transpose(1, 2)[..., width:]
     with launching_on(x.device):
         _rotate[(batch * tokens,)](
             x, *x.stride()[:3], cos.contiguous(), sin.contiguous(), out, tokens, cos.shape[0] * tokens,
-            heads, dim, width // 2, next_power_of_2(heads), next_power_of_2(width // 2), transposed,
-            num_warps=4 if heads * width <= 4096 else 16, enable_fp_fusion=True,
+            heads, dim, width // 2, next_power_of_2(heads), next_power_of_2(width // 2),
+            next_power_of_2(dim), transposed, num_warps=4 if heads * dim <= 4096 else 16, enable_fp_fusion=True,
         )  # fmt: skip
     return out.transpose(1, 2)
 
@@ -47,7 +45,7 @@ def _rotate(
     x_ptr: tl.tensor, batch_stride: tl.int64, head_stride: tl.int64, token_stride: tl.int64,
     cos_ptr: tl.tensor, sin_ptr: tl.tensor, out_ptr: tl.tensor, tokens: tl.int32, angle_rows: tl.int32,
     HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     heads, dims = tl.arange(0, BLOCK_HEADS)[:, None].to(tl.int64), tl.arange(0, BLOCK_HALF)[None, :]
@@ -59,9 +57,13 @@ def _rotate(
     first_sin, second_sin = _halves(sin_ptr + angles, dims < HALF, HALF)
     if TRANSPOSED:
         first_sin, second_sin = -second_sin, -first_sin
-    out_ptr += (row.to(tl.int64) * HEADS + heads) * DIM + dims
-    tl.store(out_ptr, first * first_cos - second * first_sin, inside)
-    tl.store(out_ptr + HALF, second * second_cos + first * second_sin, inside)
+    out_ptr += (row.to(tl.int64) * HEADS + heads) * DIM
+    if 2 * HALF < DIM:  # partial RoPE: the other dims pass through
+        others = tl.arange(0, BLOCK_DIM)[None, :]
+        passing = (heads < HEADS) & (others >= 2 * HALF) & (others < DIM)
+        tl.store(out_ptr + others, tl.load(x_ptr + heads * head_stride + others, passing), passing)
+    tl.store(out_ptr + dims, first * first_cos - second * first_sin, inside)
+    tl.store(out_ptr + dims + HALF, second * second_cos + first * second_sin, inside)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The recurrent layers on a GPU: longctx's own kernels, and the calls of fla-core's."""
