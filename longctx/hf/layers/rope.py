@@ -42,12 +42,19 @@ def _replacement(stock: Any) -> Forward | None:
     for rotates, fused in ((_rotates_q_and_k, _rope_of_q_and_k), (_rotates_one, _rope_of_one)):
         if rotates(stock, _PROBED_DIM):
             return functools.partial(fused, stock, rotates(stock, _PROBED_DIM // 2))
-    return None
+    return functools.partial(_rope_by_half_tables, stock) if _rotates_by_half_tables(stock) else None
 
 
 def _rotates_q_and_k(function: Forward, width: int) -> bool:
     q, k, (cos, sin) = torch.randn(2, 3, 5, _PROBED_DIM), torch.randn(2, 1, 5, _PROBED_DIM), torch.randn(2, 2, 5, width)
     return agrees(lambda: torch.cat(function(q, k, cos, sin), 1), pointwise.rope_twin(torch.cat([q, k], 1), cos, sin))
+
+
+def _rotates_by_half_tables(function: Forward) -> bool:
+    q, k = torch.randn(2, 3, 5, _PROBED_DIM), torch.randn(2, 1, 5, _PROBED_DIM)
+    cos, sin = torch.randn(2, 2, 5, _PROBED_DIM // 2)
+    expected = pointwise.rope_twin(torch.cat([q, k], 1), cos.tile(2), sin.tile(2))
+    return agrees(lambda: torch.cat(function(q, k, cos, sin), 1), expected)
 
 
 def _rotates_one(function: Forward, width: int) -> bool:
@@ -61,6 +68,15 @@ def _rope_of_q_and_k(stock: Forward, allows_partial: bool, *args: Any, **kwargs:
     if len(args) == 4 and not kwargs:
         q, k, cos, sin = args
         if _fits(q, cos, sin, allows_partial) and k.shape[2:] == q.shape[2:]:
+            return pointwise.rope_both(q, k, cos, sin)
+    return stock(*args, **kwargs)
+
+
+def _rope_by_half_tables(stock: Forward, *args: Any, **kwargs: Any) -> Any:
+    """GPT-OSS's form: Llama's, with each angle given once for both halves of a head."""
+    if len(args) == 4 and not kwargs:
+        q, k, cos, sin = *args[:2], args[2].tile(2), args[3].tile(2)
+        if _fits(q, cos, sin, allows_partial=False) and k.shape[2:] == q.shape[2:]:
             return pointwise.rope_both(q, k, cos, sin)
     return stock(*args, **kwargs)
 

@@ -31,6 +31,7 @@ def fused_calls(monkeypatch):
         *((family, {}, (5, 4, 2)) for family in ("llama", "mistral", "qwen2", "phi3")),
         ("qwen3", {}, (9, 4, 2)),
         ("qwen3_moe", {}, (9, 4, 0)),
+        ("gpt_oss", {}, (5, 4, 0)),
         ("gemma3", {}, (13, 4, 2)),
         ("gemma3_multimodal", {}, (13, 4, 2)),
         ("gemma4", {}, (15, 4, 2)),
