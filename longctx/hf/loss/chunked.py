@@ -13,8 +13,13 @@ from longctx.hf.layers.token_rows import HeadWithRowDeltas, row_deltas_of
 from longctx.hf.loss.pending_logits import PendingLogits
 from longctx.hf.loss.scores import TokenScores, score_tokens
 from longctx.hf.overrides import is_plain_linear
-from longctx_kernels.layers.cross_entropy import LogitMap, head_cross_entropy, linear_cross_entropy
-from longctx_kernels.layers.log_probs import head_log_probs, linear_log_probs
+from longctx_kernels.layers.cross_entropy import (
+    LogitMap,
+    head_cross_entropy,
+    head_log_probs,
+    linear_cross_entropy,
+    linear_log_probs,
+)
 from longctx_kernels.runtime import say_once
 
 _LINEAR_HEADS = (nn.Linear, HeadWithRowDeltas)

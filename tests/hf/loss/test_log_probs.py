@@ -4,8 +4,7 @@ from peft import LoraConfig, get_peft_model
 
 import longctx
 from longctx.hf.layers.token_rows import train_rows
-from longctx_kernels.layers.cross_entropy import LogitMap, RowDeltas
-from longctx_kernels.layers.log_probs import linear_log_probs
+from longctx_kernels.layers.cross_entropy import LogitMap, RowDeltas, linear_log_probs
 from tests.hf.models import assert_same_gradients, gradients, packed, random_documents, tiny_model
 from tests.probes import largest_tensor
 

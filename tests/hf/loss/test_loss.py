@@ -1,6 +1,7 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
 
 import longctx
 from longctx_kernels.runtime import say_once
@@ -24,6 +25,16 @@ def test_logits_never_exist_whole(family, training):
             output.loss.backward()
     assert list(output) == ["loss"]
     assert largest.elements <= 1024 * vocab / 8
+
+
+@pytest.mark.parametrize("wanted", ["loss", "log_probs", "token_scores"])
+def test_only_tokens_with_a_target_go_through_the_head(wanted):
+    tokens, vocab = torch.randint(3, 90, (1, 1024)), 40_000
+    model = longctx.patch(tiny_model(vocab_size=vocab))
+    labels = tokens.masked_fill(torch.arange(1024) < 1014, -100)
+    with FlopCounterMode(display=False) as flops, torch.no_grad():
+        model(tokens, labels=labels, **({} if wanted == "loss" else {f"return_{wanted}": True}))
+    assert flops.get_total_flops() < 1024 * vocab * 32 * 2 / 4  # a quarter of the whole head's
 
 
 def test_return_logits(documents):
