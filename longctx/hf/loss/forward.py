@@ -18,12 +18,12 @@ from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext
 from longctx.hf.describing import describe_batch, inputs_of
 from longctx.hf.implicit_state import swapped
 from longctx.hf.loss.chunked import ChunkedLoss
+from longctx.hf.loss.labels import check_num_items
 from longctx.hf.loss.pending_logits import PlaceholderHead, refuse_chunking
 from longctx.hf.overrides import Forward, by_name
 from longctx.hf.state import PatchState
 from longctx.hf.wrappers import refuse_images
 from longctx_kernels.layers.cross_entropy import IGNORE
-from longctx_kernels.runtime import say_once
 
 
 @torch.compiler.disable
@@ -31,6 +31,7 @@ def causal_lm_forward(
     state: PatchState,
     model: PreTrainedModel,
     stock: Forward,
+    /,
     *args: Any,
     return_logits: bool = False,
     return_token_scores: bool = False,
@@ -61,11 +62,8 @@ def causal_lm_forward(
     targets = _targets(batch, labels, shift_labels, arguments.get("input_ids"))
     if items is None:
         items = (targets != IGNORE).sum().clamp(min=1)
-    elif shift_labels is None and (labels[:, 1:] != IGNORE).sum().item() > (targets != IGNORE).sum():
-        say_once(
-            "labels on padding or at a document's start are no targets; if num_items_in_batch counts them, "
-            "as Trainer's does, the loss is too small by their share. Set those labels to -100"
-        )
+    elif batch.shard is None:
+        check_num_items(labels, shift_labels, targets)
     as_dict = model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
     use_cache = bool(arguments.get("use_cache"))
     arguments |= {"labels": targets, "return_dict": True, "use_cache": use_cache, BATCH_KEYWORD: batch}
