@@ -25,7 +25,6 @@ ATTENTION_IMPLEMENTATION = "_attn_implementation_internal"  # of a config
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a decoder layer
 LOSS_FUNCTION = "_loss_function"  # of a model, behind its `loss_function`
 DISPATCHED_FORWARD = "_old_forward"  # of a module that `is_dispatched`: what the hook calls
-ZERO3_LEAF = "_z3_leaf"  # of a module whose weights ZeRO-3 gathers all at once. DeepSpeed's setter goes by class
 
 _SEQUENTIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 

@@ -10,7 +10,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from longctx._compat.transformers import (
     ATTENTION_IMPLEMENTATION,
     CHECKPOINT_FUNCTION,
-    ZERO3_LEAF,
     attention_implementation,
     uses_attention_interface,
 )
@@ -98,9 +97,6 @@ def apply_patch(model: Model, options: PatchOptions) -> Model:
     fuse(decoder)
     for module, mixer in state.mixers.recurrent.items():
         patch_mixer(module, is_known=mixer.name != UNKNOWN)
-        # A mixer reads its convolution's weight without calling it, and may call its parts once for each document.
-        state.originals.append((module, ZERO3_LEAF, getattr(module, ZERO3_LEAF, False)))
-        setattr(module, ZERO3_LEAF, True)
     for linear in fp8_linears:
         use_fp8(linear)
     rope_tables.keep_exact(outer, decoder)

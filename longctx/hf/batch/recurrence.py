@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -75,6 +76,13 @@ class Recurrence:
     def rows(self) -> DocumentRows:
         """Whole documents as rows, dealt out among the ranks, for a module that knows of no edges."""
         return DocumentRows.dealt(self.segments)
+
+    @cached_property
+    def rows_in_step(self) -> DocumentRows:
+        """The same, in equally many batches on every rank of the job. All of them must ask for it."""
+        count = torch.tensor(len(self.rows.shapes), device=self.segments.device)
+        dist.all_reduce(count, dist.ReduceOp.MAX)
+        return DocumentRows.dealt(self.segments, int(count))
 
     @cached_property
     def rows_in_order(self) -> DocumentRows:

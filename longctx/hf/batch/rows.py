@@ -24,8 +24,11 @@ class DocumentRows(NamedTuple):
     to_slots: Exchange
 
     @staticmethod
-    def dealt(segments: Segments) -> DocumentRows:
-        """Deal the documents out among the segments' ranks, the longest first, each to the rank that has least."""
+    def dealt(segments: Segments, least_batches: int = 1) -> DocumentRows:
+        """Deal the documents out among the segments' ranks, the longest first, each to the rank that has least.
+
+        Batches of one token make up `least_batches`: a rank that never ran a module would have no gradient for it.
+        """
         lengths, ranks = (segments.forks + segments.lengths).tolist(), range(segments.group.size)
         hands, loads = [list[int]() for _ in ranks], [0 for _ in ranks]
         for segment in sorted(range(len(lengths)), key=lambda segment: -lengths[segment]):
@@ -44,7 +47,7 @@ class DocumentRows(NamedTuple):
                     places[path[own]], filled = filled + own, filled + longest
                 padded = torch.arange(longest)  # with the last token, which no earlier one sees
                 own_batches.append(torch.stack([path[padded.clamp(max=len(path) - 1)] for path in paths.values()]))
-            if not hand:  # the rank must still run the module, or its weights would get no gradient there
+            while len(own_batches) < least_batches:
                 own_batches.append(torch.zeros(1, 1, dtype=torch.int64))
                 filled += 1
 

@@ -12,7 +12,6 @@ from tests.hf.models import assert_same_gradients
 from tests.parallel.ranks import on_ranks
 from tests.tokenizer import character_tokenizer
 from tests.training.runs import (
-    ENGINES,
     ONE_SGD_STEP,
     labelled_rows,
     one_large_batch,
@@ -29,7 +28,9 @@ def saved(folder, family, **changes):
     return folder / family
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "engine", ["fsdp", "zero3", *(pytest.param(e, marks=pytest.mark.slow) for e in ("ddp", "zero2"))]
+)
 def test_a_step_is_that_of_one_process(tmp_path, engine):
     """Zaya's mixer runs once for each batch of documents, and the ranks have different numbers of those."""
     rows = labelled_rows(40, 23, 3, 9, 2, 33)

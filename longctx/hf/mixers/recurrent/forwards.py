@@ -60,9 +60,13 @@ def _on_each_document(
 ) -> Any:
     """Run a mixer's own code with a row for each document. Of its results, only those for each token are kept."""
     assert batch.recurrence is not None
-    if batch.has_plain_rows:
+    if any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
+        rows = batch.recurrence.rows_in_step  # ZeRO-3 gathers weights for each call, so all ranks must make as many
+    elif batch.has_plain_rows:
         return stock(*args, **kwargs)
-    name, rows, shape = type(module).__name__, batch.recurrence.rows, batch.documents.real.shape
+    else:
+        rows = batch.recurrence.rows
+    name, shape = type(module).__name__, batch.documents.real.shape
     say_once(f"{name} has no kernel here, so it runs its own code on each document, whole and on one rank")
     kwargs = {key: value for key, value in kwargs.items() if not key.startswith(("cu_seq_lens", "seq_idx"))}
     batches: dict[int, list[Tensor]] = {}
