@@ -7,11 +7,17 @@ if TYPE_CHECKING:
     from longctx.api import train
     from longctx.hf.batch.sharding import SequenceParallel
     from longctx.hf.patch import patch, register, unpatch
+    from longctx.hf.trainers.patch import patch_trainer
     from longctx.models.inference import load_adapter
 
-__all__ = ["SequenceParallel", "load_adapter", "patch", "register", "train", "unpatch"]
+__all__ = ["SequenceParallel", "load_adapter", "patch", "patch_trainer", "register", "train", "unpatch"]
 
-_MODULES = {"SequenceParallel": "hf.batch.sharding", "load_adapter": "models.inference", "train": "api"}
+_MODULES = {
+    "SequenceParallel": "hf.batch.sharding",
+    "load_adapter": "models.inference",
+    "train": "api",
+    "patch_trainer": "hf.trainers.patch",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from longctx.hf.describing import cache_of, describe_batch, inputs_of
 from longctx.hf.kv_cache import growing_in_place
 from longctx.hf.layers.experts import fuse_expert_lora
 from longctx.hf.layers.lora import fuse_lora
+from longctx.hf.loss.labels import refuse_crossing_labels
 from longctx.hf.mixers.attention_function import NAME
 from longctx.hf.mixers.finding import refuse_packing
 from longctx.hf.overrides import Forward, by_name
@@ -43,6 +44,8 @@ def decoder_forward(state: PatchState, decoder: PreTrainedModel, stock: Forward,
     elif (implementation := attention_implementation(decoder.config)) != NAME:
         raise ValueError(f"this model is patched, but its config now asks for {implementation}; patch it again")
     batch, cache = describe_batch(state, arguments), cache_of(arguments)
+    if cache is None and batch.shard is None:
+        refuse_crossing_labels(batch.documents, arguments.get("input_ids"))
     arguments = {name: value for name, value in arguments.items() if name not in _NOT_HANDED_ON}
     if arguments.get("position_ids") is None:
         arguments["position_ids"] = batch.position_ids

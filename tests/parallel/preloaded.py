@@ -14,4 +14,7 @@ with contextlib.suppress(ImportError):
 
     deepspeed.ops.__compatible_ops__  # noqa: B018
 
+with contextlib.suppress(ImportError):
+    from trl import DPOTrainer, GRPOTrainer, KTOTrainer, SFTTrainer  # noqa: F401
+
 gc.freeze()  # or each rank's first collection would copy all of this
