@@ -21,6 +21,7 @@ MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"
 MODEL_FILES = "model_files.zip"
 RECIPE = "resolved_recipe.yaml"
+REFERENCE = "dpo_reference.bin"  # in the safetensors format, but not one of a checkpoint's shards
 
 _RECORD_VERSION = 1
 _CHECKPOINT_SHARD = r"rank\d{5}-\d{5}\.safetensors"
@@ -126,7 +127,7 @@ def _checkpoint_files(folder: Path, present: set[str]) -> set[str]:
     """Return a checkpoint's files, also when it is damaged."""
     shards = {name for name in present if re.fullmatch(_CHECKPOINT_SHARD, name)}
     has_manifest = _read_json(folder / MANIFEST).keys() >= {"format_version", "run_id", "files"}
-    return present & {*shards, MANIFEST, METRICS, MODEL_FILES} if shards or has_manifest else set()
+    return present & {*shards, MANIFEST, METRICS, MODEL_FILES, REFERENCE} if shards or has_manifest else set()
 
 
 def _unrecorded_files(folder: Path, present: set[str]) -> set[str]:

@@ -12,5 +12,5 @@ def run(invocation: Invocation) -> int:
     found, held_out = find_data(recipe)
     encoder = load_encoder(*describe_model(recipe, may_exceed=True))
     mix = training_data(found, encoder, recipe)
-    report.show(mix, encoder, Mix.read(held_out, encoder, recipe) if held_out else None)
+    report.show(mix, encoder, Mix.read_held_out(held_out, encoder, recipe) if held_out else None)
     return 0

@@ -13,6 +13,8 @@ import datasets
 import numpy as np
 
 from longctx import atomic
+from longctx.data.documents import Document
+from longctx.data.documents.document import Fitted
 
 # One for each document. Its labels are stored only if `labelled`.
 INDEX = np.dtype(
@@ -21,13 +23,15 @@ INDEX = np.dtype(
         ("targets", "<i8"),
         ("dropped", "<i8"),
         ("checksum", "<u4"),
+        ("branches", "<u4"),
         ("status", "u1"),
         ("labelled", "?"),
+        ("starts_row", "?"),
     ]
 )
-_ENTRY = struct.Struct("<qqqIB?")
+_ENTRY = struct.Struct("<qqqIIB??")
 _TOKEN = np.dtype("<i4")
-_ARRAYS = {"index": INDEX, "input_ids": _TOKEN, "labels": _TOKEN, "token_ids": _TOKEN, "target_ids": _TOKEN}
+_ARRAYS = {"index": INDEX} | dict.fromkeys(("input_ids", "labels", "branches", "token_ids", "target_ids"), _TOKEN)
 _MANIFEST = "manifest.json"
 
 
@@ -40,10 +44,12 @@ def root() -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE, "longctx")
 
 
-def checksum(input_ids: np.ndarray, labels: np.ndarray | None) -> int:
+def checksum(document: Document) -> int:
     """Return a document's checksum. Checkpoints hold a digest of these, so it must never change."""
-    of_ids = zlib.crc32(input_ids.astype(_TOKEN, copy=False).tobytes())
-    return of_ids if labels is None else zlib.crc32(labels.astype(_TOKEN, copy=False).tobytes(), of_ids)
+    total = 0
+    for array in document:
+        total = total if array is None else zlib.crc32(array.astype(_TOKEN, copy=False).tobytes(), total)
+    return total
 
 
 def read(folder: Path) -> Cached | None:
@@ -74,9 +80,12 @@ class Writer:
         self._is_input, self._is_target = np.zeros((2, vocab_size), bool)
         self.about: dict[str, Any] = {}  # goes into the manifest
 
-    def add(self, input_ids: np.ndarray, labels: np.ndarray | None, targets: int, dropped: int, status: int) -> None:
-        entry = len(input_ids), targets, dropped, checksum(input_ids, labels), status, labels is not None
-        self._append("index", _ENTRY.pack(*entry))
+    def add(self, fitted: Fitted, starts_row: bool) -> None:
+        document, status, dropped = fitted
+        input_ids, labels, branches = document
+        counts = len(input_ids), document.targets, dropped, checksum(document), len(branches)
+        self._append("index", _ENTRY.pack(*counts, status, labels is not None, starts_row))
+        self._append("branches", branches.astype(_TOKEN).tobytes())
         self._append("input_ids", input_ids.astype(_TOKEN).tobytes())
         if labels is not None:
             self._append("labels", labels.astype(_TOKEN).tobytes())

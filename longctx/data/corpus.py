@@ -1,7 +1,7 @@
 """One dataset's documents, tokenized once and then read from the cache."""
 
 import contextlib
-import dataclasses
+import copy
 import hashlib
 import math
 from collections.abc import Callable, Container, Iterator
@@ -15,9 +15,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from longctx.data import cache
 from longctx.data.documents import Document, Encoder, Status
-from longctx.data.notes import PARTS, Note, Notes, Topic, remark
-from longctx.data.sources import Files, Hub
+from longctx.data.notes import BRANCHED_TURNS, PARTS, Note, Notes, Topic, remark
+from longctx.data.sources import Files, Found, Loaded
 from longctx.errors import UserError
+
+# The keys of a source that change its documents. The others say where it is, or how much of the documents to take.
+_READING_KEYS = ("subset", "split", "format", "columns", "ignore_columns", "select_columns", "max_tokens")
 
 
 class ReadLimit(NamedTuple):
@@ -31,25 +34,66 @@ class Corpus:
     """A document that was left out stays, with length 0, so that it can be counted."""
 
     def __init__(
-        self, found: Files | Hub, encoder: Encoder, limit: ReadLimit | None = None, cache_dir: str | None = None
+        self, found: Found, encoder: Encoder, limit: ReadLimit | None = None, cache_dir: str | None = None
     ) -> None:
         self.found, self.source, limit = found, found.source, limit or ReadLimit()
-        settings = dataclasses.asdict(self.source) | {"path": None, "weight": None, "revision": None}
+        self.reading = encoder.reading
+        settings = [getattr(self.source, name) for name in _READING_KEYS]
         key = hashlib.sha256(ascii([found.version, settings, [*map(float, limit)], encoder.version]).encode())
-        self._folder = Path(cache_dir or cache.root(), key.hexdigest()[:32])
+        scratch = found.scratch if isinstance(found, Loaded) else None
+        self._folder = Path(cache_dir or scratch or cache.root(), key.hexdigest()[:32])
         arrays, about = _cached(self._folder, found) or _build(self._folder, found, encoder, limit)
 
-        index = arrays["index"]
-        self.lengths, self.targets, self.checksums, self.statuses = (
-            np.array(index[name]) for name in ("length", "targets", "checksum", "status")
-        )
-        self.dropped_tokens = int(index["dropped"].sum())
+        self._index = index = np.array(arrays["index"])
+        self._input_ids, self._labels = arrays["input_ids"], arrays["labels"]
+        self._branches = arrays["branches"].reshape(-1, 2)
+        sizes = index["length"], index["length"] * index["labelled"], index["branches"]
+        self._ends = np.cumsum(np.stack(sizes, axis=1), axis=0)  # of each document, in those three arrays
+        self.rows_read = int(index["starts_row"].sum())
         self.token_ids, self.target_ids = arrays["token_ids"].astype(np.int64), arrays["target_ids"].astype(np.int64)
         self.has_chat: bool = about["has_chat"]
         self.notes = Notes({Note(Topic(topic), name): count for topic, name, count, _ in about["notes"]})
         self.first_origins: dict[Note, str] = {Note(Topic(topic), name): at for topic, name, _, at in about["notes"]}
-        self._input_ids, self._labels, self._labelled = arrays["input_ids"], arrays["labels"], index["labelled"]
-        self._ends, self._label_ends = np.cumsum(self.lengths), np.cumsum(self.lengths * self._labelled)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._index["length"]
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self._index["targets"]
+
+    @property
+    def checksums(self) -> np.ndarray:
+        return self._index["checksum"]
+
+    @property
+    def statuses(self) -> np.ndarray:
+        return self._index["status"]
+
+    @property
+    def is_branched(self) -> np.ndarray:
+        return self._index["branches"] > 0
+
+    @property
+    def dropped_tokens(self) -> int:
+        return int(self._index["dropped"].sum())
+
+    @property
+    def rows(self) -> int:
+        """The number of the dataset's rows that the documents come from."""
+        return int(self._index["starts_row"].sum())
+
+    def with_rows(self, is_taken: np.ndarray) -> "Corpus":
+        """Return the corpus of only some rows, given a flag for each. A row's documents stay together."""
+        documents, part = is_taken[np.cumsum(self._index["starts_row"]) - 1], copy.copy(self)
+        vars(part).update(_index=self._index[documents], _ends=self._ends[documents])
+        return part
+
+    def branches(self, number: int) -> np.ndarray:
+        """Return a document's `branches`, without reading its tokens."""
+        end = self._ends[number, 2]
+        return self._branches[end - self._index["branches"][number] : end].astype(np.int64)
 
     def check(self, allowed: Container[str] = ()) -> None:
         """Refuse a dataset that has nothing to learn, or a part of conversations that the template never shows."""
@@ -71,22 +115,22 @@ class Corpus:
             )
 
     def __getitem__(self, number: int) -> Document:
-        length, end, label_end = self.lengths[number], self._ends[number], self._label_ends[number]
-        labels = self._labels[label_end - length : label_end].copy() if self._labelled[number] else None
-        document = Document(self._input_ids[end - length : end].copy(), labels)
-        if cache.checksum(*document) != self.checksums[number]:
+        length, (end, label_end, _) = self.lengths[number], self._ends[number]
+        labels = self._labels[label_end - length : label_end].copy() if self._index["labelled"][number] else None
+        document = Document(self._input_ids[end - length : end].copy(), labels, self.branches(number))
+        if cache.checksum(document) != self.checksums[number]:
             raise UserError(
                 f"the cache in {self._folder} has been damaged since this run began; run again to rebuild it"
             )
         return document
 
 
-def _cached(folder: Path, found: Files | Hub) -> cache.Cached | None:
+def _cached(folder: Path, found: Found) -> cache.Cached | None:
     cached = cache.read(folder)
     return cached if cached and found.is_as_stamped(cached.about["stamps"]) else None
 
 
-def _build(folder: Path, found: Files | Hub, encoder: Encoder, limit: ReadLimit) -> cache.Cached:
+def _build(folder: Path, found: Found, encoder: Encoder, limit: ReadLimit) -> cache.Cached:
     """Tokenize the dataset, unless another process does so first, which the lock makes this one wait for."""
     seen = _generation(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -110,13 +154,14 @@ def _generation(folder: Path) -> int | None:
 
 
 def _tokenize(
-    found: Files | Hub, encoder: Encoder, limit: ReadLimit, writer: cache.Writer, show: Callable[[int], None]
+    found: Found, encoder: Encoder, limit: ReadLimit, writer: cache.Writer, show: Callable[[int], None]
 ) -> None:
     seen = documents = tokens = too_long = longest = 0
     first_too_long, has_chat, notes = "", False, Notes()
     first_origins: dict[Note, str] = {}
-    for origin, document, status, dropped, is_chat, own in encoder.encode(found.records(), found.source, found.date):
-        writer.add(*document, document.targets, dropped, status)
+    for origin, fitted, starts_row, is_chat, own in encoder.encode(found.records(), found.source, found.date):
+        writer.add(fitted, starts_row)
+        document, status, dropped = fitted
         length = len(document.input_ids)
         seen, documents, tokens, has_chat = seen + 1, documents + bool(length), tokens + length, has_chat or is_chat
         for note, count in own.items():
@@ -135,6 +180,8 @@ def _tokenize(
         raise UserError(
             f"{first_too_long} do not fit in max_length {encoder.max_length}. That goes for {too_long:,} of {seen:,} "
             f"documents, the longest with {longest} tokens; raise max_length, or set overlong to drop or truncate"
+            + ". A pair counts as its prompt and both answers" * encoder.reading.pairs
+            + ". Earlier turns count with their reasoning, unless reasoning_turns is last" * bool(notes[BRANCHED_TURNS])
         )
     if isinstance(found, Files) and found.empty:
         note = remark("files without a row")
@@ -147,7 +194,7 @@ def _tokenize(
 
 
 @contextlib.contextmanager
-def _progress(title: str, found: Files | Hub) -> Iterator[Callable[[int], None]]:
+def _progress(title: str, found: Found) -> Iterator[Callable[[int], None]]:
     console = Console(stderr=True)
     console.out(title, highlight=False)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[tokens]:,} tokens"), TimeRemainingColumn()

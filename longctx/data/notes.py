@@ -25,6 +25,8 @@ def remark(phrase: str) -> Note:
     return Note(Topic.REMARK, phrase)
 
 
+BRANCHED_TURNS = remark("earlier turns that the chat template rewrites, each trained as it was generated")
+
 # The parts of a conversation that a template may leave out, by their names in `allow_left_out`.
 PARTS = {
     "system": "system messages",

@@ -15,7 +15,7 @@ from longctx.data.corpus import Corpus
 from longctx.data.documents import Document, Encoder, Status
 from longctx.data.mix import Mix
 from longctx.data.notes import PARTS, Note, Topic
-from longctx.data.sources import Files, Hub
+from longctx.data.sources import Files, Found, Hub
 from longctx_kernels.layers.cross_entropy import IGNORE
 
 _STATUSES = {
@@ -25,7 +25,7 @@ _STATUSES = {
 }
 _BAR = 40
 _NAMED_FILES, _NAMED_KEYS = 5, 40
-_SAMPLE_RUNS, _SAMPLE_CHARACTERS = 12, 400
+_SAMPLE_BRANCHES, _SAMPLE_RUNS, _SAMPLE_CHARACTERS = 3, 12, 400
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
@@ -34,6 +34,11 @@ def summary(mix: Mix, max_length: int) -> str:
     lines = []
     for corpus, passes in zip(mix.corpora, mix.passes, strict=True):
         details = [*_provenance(corpus.found), *_passed_over(corpus)]
+        if corpus.is_branched.any() and not corpus.reading.shares_prefixes:
+            details.append("this model cannot share a prefix, so each answer comes with its own copy")
+        if corpus.rows < corpus.rows_read:
+            about = "; the notes below are of all of them" * bool(corpus.notes)
+            details.insert(0, f"{corpus.rows:,} of its {corpus.rows_read:,} rows, drawn at random{about}")
         lines += [_counts(corpus, passes), *(f"  {line}" for line in details)]
     full = mix.lengths.sum() / (len(mix.rows) * max_length)
     text = "\n".join([*lines, f"{len(mix.rows):,} rows of {max_length:,} tokens, {full:.1%} full"])
@@ -49,24 +54,30 @@ def show(mix: Mix, encoder: Encoder, held_out: Mix | None = None) -> None:
         console.print(f"Held out: {summary(held_out, encoder.max_length)}")
     console.print("", "Documents by length", *_histogram(mix.lengths), sep="\n")
     for corpus in mix.corpora:
-        console.print(f"\nThe first document of {corpus.source.path}, with its targets in [[ ]]")
-        console.print(_sample(corpus[int(np.flatnonzero(corpus.lengths)[0])], encoder))
+        console.print(f"\nThe first {_unit(corpus)} of {corpus.source.path}, with its targets in [[ ]]")
+        console.print(*_samples(corpus[int(np.flatnonzero(corpus.lengths)[0])], encoder), sep="\n")
+
+
+def _unit(corpus: Corpus) -> str:
+    return "pair" if corpus.reading.pairs else "document"
 
 
 def _counts(corpus: Corpus, passes: float) -> str:
+    targets = "in answers" if corpus.reading.pairs else "supervised"
     line = (
-        f"{corpus.source.path}: {np.count_nonzero(corpus.lengths):,} documents, {corpus.lengths.sum():,} tokens kept, "
-        f"{corpus.targets.sum():,} supervised, {corpus.dropped_tokens:,} dropped"
+        f"{corpus.source.path}: {np.count_nonzero(corpus.lengths):,} {_unit(corpus)}s, "
+        f"{corpus.lengths.sum():,} tokens kept, {corpus.targets.sum():,} {targets}, {corpus.dropped_tokens:,} dropped"
     )
     counts = np.bincount(corpus.statuses, minlength=len(Status))
     if statuses := [f"{counts[status]:,} {words}" for status, words in _STATUSES.items() if counts[status]]:
-        line += f" (documents: {', '.join(statuses)})"
+        line += f" ({_unit(corpus)}s: {', '.join(statuses)})"
     return line if passes == 1 else f"{line}; read {passes:.3g} times an epoch"
 
 
-def _provenance(found: Files | Hub) -> Iterator[str]:
+def _provenance(found: Found) -> Iterator[str]:
     if isinstance(found, Hub):
         yield f"revision {found.pin['commit']}"
+    if not isinstance(found, Files):
         return
     root = Path(found.source.path).expanduser()
 
@@ -110,6 +121,17 @@ def _histogram(lengths: np.ndarray) -> list[str]:
         f"  up to {2**power:>9,} {count:>11,} {'#' * -(-count * _BAR // counts.max())}".rstrip()
         for power, count in itertools.dropwhile(lambda item: not item[1], enumerate(counts))
     ]
+
+
+def _samples(document: Document, encoder: Encoder) -> Iterator[Text]:
+    """Yield the trunk and the first branches, each after a line that says where it forks."""
+    ids, labels, branches = document
+    edges = [0, *branches[:, 0], len(ids)]
+    for number, (start, end) in enumerate(itertools.pairwise(edges[: _SAMPLE_BRANCHES + 2])):
+        if number:
+            what = "The rejected answer" if encoder.reading.pairs else f"Branch {number} of {len(branches):,}"
+            yield Text(f"{what}, after the first {branches[number - 1, 1]:,} tokens:")
+        yield _sample(Document(ids[start:end], None if labels is None else labels[start:end]), encoder)
 
 
 def _sample(document: Document, encoder: Encoder) -> Text:

@@ -1,25 +1,22 @@
 """The loss on held-out documents, as a whole and by position."""
 
-import dataclasses
 import math
 from typing import Any
 
 import torch
 
-from longctx.config import Recipe
-from longctx.data.mix import Mix
 from longctx.data.steps import Steps
 from longctx.eval.scorer import Scorer
 
 _BINS = 32
 
 
-def held_out_loss(scorer: Scorer, mix: Mix, recipe: Recipe) -> dict[str, Any]:
-    """Return the mean loss over one pass through `mix`, and over each range of positions, as JSON."""
-    once = dataclasses.replace(recipe, max_steps=None, num_train_epochs=1, streaming=False)
+def held_out_loss(scorer: Scorer, steps: Steps) -> dict[str, Any]:
+    """Return the mean loss over these steps' targets, and over each range of positions, as JSON."""
+    mix = steps.mix
     width = math.ceil(mix.lengths.max() / _BINS)
     sums, total = torch.zeros(2, _BINS, dtype=torch.float64), 0.0
-    for step in Steps(mix, once, scorer.data_rank, scorer.data_size):
+    for step in steps:
         scores = scorer.score(step)
         total += scores.loss * step.targets
         losses = scores.losses.cpu().double()

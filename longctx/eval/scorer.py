@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from longctx.data.steps import Step
+from longctx.data.steps import Step, Steps
 
 # Returns the greedy continuation of a prompt by a number of tokens, or None if its KV cache does not fit.
 Generate = Callable[[Tensor, int], Tensor | None]
@@ -27,6 +27,9 @@ class Scorer(Protocol):
 
     def score(self, step: Step) -> Scores:
         """Run the step's forward passes, without dropout."""
+
+    def preferences(self, steps: Steps) -> dict[str, float]:
+        """Return DPO's loss and metrics over the pairs of all these steps."""
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Return the sum over all ranks."""

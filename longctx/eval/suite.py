@@ -8,7 +8,8 @@ from longctx import atomic
 from longctx.config import Recipe
 from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
-from longctx.data.sources import Files, Hub
+from longctx.data.sources import Found
+from longctx.data.steps import Steps
 from longctx.errors import UserError
 from longctx.eval.loss import held_out_loss
 from longctx.eval.needles import Needles
@@ -20,7 +21,7 @@ FORMAT_VERSION = 1
 class EvalSuite:
     """A recipe's evaluations, with their data. Making it reads that data, and refuses tasks that cannot run."""
 
-    def __init__(self, recipe: Recipe, held_out: list[Files | Hub], encoder: Encoder) -> None:
+    def __init__(self, recipe: Recipe, held_out: list[Found], encoder: Encoder) -> None:
         self._recipe = recipe
         tokenizer = encoder.tokenizer
         can_hide_needles = tokenizer is not None and tokenizer.is_fast
@@ -31,17 +32,21 @@ class EvalSuite:
         self._needles = needles if needles and needles.cells else None
         if not held_out and ("loss" in tasks or self._needles is None):
             raise UserError("eval_dataset is not set; give it in the recipe or as --eval_dataset")
-        self.mix = Mix.read(held_out, encoder, recipe) if "loss" in tasks else None
+        self.mix = Mix.read_held_out(held_out, encoder, recipe) if "loss" in tasks else None
 
     def run(self, scorer: Scorer, generate: Generate | None = None) -> dict[str, Any]:
         """Return the results as JSON. All ranks call it. Without `generate`, needles are scored by forward passes."""
-        results = {} if self.mix is None else held_out_loss(scorer, self.mix, self._recipe)
+        results: dict[str, Any] = {}
+        if self.mix is not None:
+            steps = Steps.once_through(self.mix, self._recipe, scorer.data_rank, scorer.data_size)
+            results = scorer.preferences(steps) if self._recipe.objective == "dpo" else held_out_loss(scorer, steps)
         return results | ({"needles": self._needles.accuracies(scorer, generate)} if self._needles else {})
 
 
 def summary_metrics(results: dict[str, Any]) -> dict[str, float]:
-    """Return the one figure of each evaluation that goes into a step's metrics."""
-    metrics = {"eval_loss": results["loss"]} if "loss" in results else {}
+    """Return the figures of an evaluation that go into a step's metrics."""
+    metrics = {f"eval_{name}": results[name] for name in results if name.startswith(("rewards/", "logps/"))}
+    metrics = ({"eval_loss": results["loss"]} if "loss" in results else {}) | metrics
     if cells := results.get("needles"):
         metrics["needle_accuracy"] = sum(cell["accuracy"] for cell in cells) / len(cells)
     return metrics

@@ -3,17 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from longctx import atomic
 from longctx.config import Recipe
 from longctx.data import report
+from longctx.data.documents import Encoder
+from longctx.data.mix import Mix
 from longctx.data.sources import find_sources
+from longctx.data.steps import Steps
 from longctx.errors import UserError
 from longctx.eval.generation import greedy
 from longctx.eval.suite import EvalSuite, summary_metrics, write_results
@@ -24,14 +29,19 @@ from longctx.models.rope import describe_rope
 from longctx.models.spec import ModelSpec, describe_model
 from longctx.models.tokenizer import load_tokenizer
 from longctx.models.vocabulary import Vocabulary, adapter_weights, choose_vocabulary, vocabulary_size, with_vocabulary
+from longctx.ownership import RECIPE, read_resolved_recipe
+from longctx.training.checkpoint.format import read_manifest
 from longctx.training.checkpoint.saved_model import open_checkpoint
-from longctx.training.engines import DdpEngine, FsdpEngine
+from longctx.training.dpo import DpoObjective, Reference
+from longctx.training.engines import DdpEngine, Engine, FsdpEngine
 from longctx.training.inputs import load_encoder
 from longctx.training.run_folder import UNFINISHED, list_checkpoints, writable_output_dir
 from longctx.training.runtime.distributed import DistributedContext
 from longctx.training.runtime.hooks import ProcessHooks
 from longctx.training.runtime.settings import resolve_recipe
 from longctx.training.scoring import EngineScorer
+
+_DPO_KEYS = ("objective", "beta", "loss_type", "loss_weights")
 
 
 class _Subject(NamedTuple):
@@ -41,6 +51,7 @@ class _Subject(NamedTuple):
     spec: ModelSpec
     label: str  # what the results call it
     folder_name: str  # under eval/
+    start: Recipe | None = None  # names the model that its run started from, which is DPO's reference
 
 
 def evaluate(recipe: Recipe, flags: Container[str], hooks: ProcessHooks) -> None:
@@ -48,11 +59,13 @@ def evaluate(recipe: Recipe, flags: Container[str], hooks: ProcessHooks) -> None
 
     `flags` are the keys that the command line gave. They override what a run was trained with, and the rest do not.
     """
-    recipe = _with_defaults(resolve_recipe(recipe), "lora_", "load_in_4bit")
+    recipe = _with_defaults(resolve_recipe(recipe), "lora_", "use_rslora", "use_dora", "load_in_4bit")
     folder = writable_output_dir(recipe)
     with contextlib.ExitStack() as stack:
-        recipe, spec, label, name = _choose_model(recipe, flags, folder, stack)
-        held_out = find_sources(recipe, "eval_dataset") if recipe.eval_dataset else []
+        subject = _choose_model(recipe, flags, folder, stack)
+        recipe, spec, label, name, _ = subject
+        key = "dataset" if recipe.test_split_size else "eval_dataset"
+        held_out = find_sources(recipe, key) if recipe.eval_dataset or recipe.test_split_size else []
         dry_run(recipe, spec)
         with DistributedContext(recipe, spec.config, hooks) as distributed:
             if distributed.is_main:
@@ -62,18 +75,41 @@ def evaluate(recipe: Recipe, flags: Container[str], hooks: ProcessHooks) -> None
             lines = [f"Evaluating {label}", describe_rope(spec.config.get_text_config())]
             lines.append(report.summary(suite.mix, recipe.max_length) if suite.mix else None)
             distributed.print(*filter(None, lines))
-            spec = with_vocabulary(recipe, spec, Vocabulary(vocabulary_size(recipe, spec, encoder.tokenizer)))
-            is_sharded = recipe.engine in ("fsdp", "zero3")  # with nothing to train, FSDP2 shards for both
-            engine = (FsdpEngine if is_sharded else DdpEngine)(recipe, spec, distributed, for_training=False)
-            can_generate = not is_sharded and recipe.sequence_parallel_size == 1
-            results = suite.run(EngineScorer(engine), functools.partial(greedy, engine.model) if can_generate else None)
+            about: dict[str, Any] = {"model": label}
+            if recipe.objective == "dpo" and suite.mix:
+                start = _as_named(subject.start, stack) if subject.start else subject
+                distributed.print(f"Its reference is {start.label}")
+                about["reference"] = start.label
+                reference = _score_reference(start, suite.mix, encoder, distributed)
+            engine = _load(subject, encoder, distributed)
+            objective = DpoObjective(engine, suite.mix, reference) if suite.mix and "reference" in about else None
+            can_generate = isinstance(engine, DdpEngine) and recipe.sequence_parallel_size == 1
+            generate = functools.partial(greedy, engine.model) if can_generate else None
+            results = suite.run(EngineScorer(engine, objective), generate)
             if distributed.is_main:
                 rope = getattr(spec.config.get_text_config(), "rope_parameters", None)
-                about = {"model": label, "max_length": recipe.max_length, "rope_parameters": rope}
+                about |= {"max_length": recipe.max_length, "rope_parameters": rope}
                 write_results(about | results, folder / "eval" / name)
                 print(*(f"{metric} {value:.4f}" for metric, value in summary_metrics(results).items()), sep="\n")
                 print(f"The results and plots are in {folder / 'eval' / name}")
             distributed.barrier()
+
+
+def _load(subject: _Subject, encoder: Encoder, distributed: DistributedContext) -> Engine:
+    recipe, spec = subject.recipe, subject.spec
+    spec = with_vocabulary(recipe, spec, Vocabulary(vocabulary_size(recipe, spec, encoder.tokenizer)))
+    is_sharded = recipe.engine in ("fsdp", "zero3")  # with nothing to train, FSDP2 shards for both
+    return (FsdpEngine if is_sharded else DdpEngine)(recipe, spec, distributed, for_training=False)
+
+
+def _score_reference(start: _Subject, mix: Mix, encoder: Encoder, distributed: DistributedContext) -> Reference:
+    """Return what a model makes of the pairs, and free that model before the next one loads."""
+    reference, parallel = Reference([mix]), distributed.parallel
+    steps = Steps.once_through(mix, start.recipe, parallel.data_rank, parallel.data_size)
+    reference.complete(_load(start, encoder, distributed), [steps])
+    gc.collect()
+    torch.cuda.empty_cache()
+    return reference
 
 
 def _choose_model(recipe: Recipe, flags: Container[str], folder: Path, stack: contextlib.ExitStack) -> _Subject:
@@ -84,15 +120,29 @@ def _choose_model(recipe: Recipe, flags: Container[str], folder: Path, stack: co
     if checkpoint := _named_checkpoint(recipe, flags, folder):
         base = label if named and label != str(recipe.resume_from_checkpoint) and not is_checkpoint(label) else None
         exporter, trained = stack.enter_context(open_checkpoint(checkpoint, base, recipe.trust_remote_code))
-        return _Subject(*_as_exported(as_trained, exporter, trained, stack), str(checkpoint), checkpoint.resolve().name)
+        if label == str(checkpoint):  # there is no recipe to say how it was trained
+            identity = (read_manifest(checkpoint) or {})["identity"]
+            as_trained = _with_keys(as_trained, identity, *(key for key in _DPO_KEYS if key not in flags))
+        of_the_run = {key: getattr(exporter.recipe, key) for key in _keys("model_", "random_init", "seed", "rope_")}
+        start = _with_keys(as_trained, of_the_run, *of_the_run)
+        exported = _as_exported(as_trained, exporter, trained, stack)
+        return _Subject(*exported, str(checkpoint), checkpoint.resolve().name, start)
     if not named and (folder / UNFINISHED).exists():
         raise UserError(
             f"the run in {folder} is unfinished; finish it, evaluate its newest checkpoint with "
             "--resume_from_checkpoint true, or name a model with --model_name_or_path"
         )
     if not named and (folder / FINAL).is_dir():
-        final = dataclasses.replace(as_trained, model_name_or_path=str(folder / FINAL))
-        return _Subject(*describe_model(final, may_exceed=True), final.model_name_or_path, FINAL)
+        final = dataclasses.replace(as_trained, model_name_or_path=str(folder / FINAL), model_revision=None)
+        return _Subject(*describe_model(final, may_exceed=True), final.model_name_or_path, FINAL, recipe)
+    run = read_resolved_recipe(folder / RECIPE)
+    is_dpo_run = named and run.get("objective") == "dpo"
+    return _as_named(recipe, stack)._replace(start=_with_keys(recipe, run, *_keys("model_")) if is_dpo_run else None)
+
+
+def _as_named(recipe: Recipe, stack: contextlib.ExitStack) -> _Subject:
+    """Return the model or adapter that the recipe names."""
+    label = recipe.model_name_or_path
     with_adapter, spec = describe_model(recipe, may_exceed=True)
     if spec.adapter is None:
         return _Subject(recipe, spec, label, "base")
@@ -120,12 +170,18 @@ def _as_exported(
 ) -> tuple[Recipe, ModelSpec]:
     """Return the model that `exporter` would write to `final/`, without writing its weights."""
     files = stack.enter_context(exporter.unpacked())
-    recipe, spec = describe_model(dataclasses.replace(recipe, model_name_or_path=str(files / FINAL)), may_exceed=True)
+    final = dataclasses.replace(recipe, model_name_or_path=str(files / FINAL), model_revision=None)
+    recipe, spec = describe_model(final, may_exceed=True)
     return recipe, dataclasses.replace(spec, weights=exporter.weights(trained))
 
 
 def _keys(*prefixes: str) -> list[str]:
     return [key.name for key in dataclasses.fields(Recipe) if key.name.startswith(prefixes)]
+
+
+def _with_keys(recipe: Recipe, settings: Mapping[str, Any], *names: str) -> Recipe:
+    """Return the recipe with those of the named keys that `settings` has."""
+    return dataclasses.replace(recipe, **{name: settings[name] for name in names if name in settings})
 
 
 def _with_defaults(recipe: Recipe, *prefixes: str) -> Recipe:

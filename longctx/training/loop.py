@@ -16,6 +16,7 @@ from longctx.training.checkpoint.compatibility import with_run_defaults
 from longctx.training.checkpoint.manager import CheckpointManager
 from longctx.training.checkpoint.request import checkpoint_to_resume
 from longctx.training.checkpoint.saved_model import as_trained
+from longctx.training.dpo import start_dpo
 from longctx.training.engines import Engine, engine_class
 from longctx.training.export import export_from_engine
 from longctx.training.inputs import find_data
@@ -75,11 +76,13 @@ def train(recipe: Recipe, hooks: ProcessHooks | None = None) -> TrainResult:
             )
             publisher = Publisher(recipe, spec, sources[0]) if recipe.push_to_hub and distributed.is_main else None
             engine = engine_class(recipe)(recipe, exporter.spec, distributed, layer_plan)
-            if initial_weights and not checkpoints.resumed_step:
+            if initial_weights and (recipe.objective == "dpo" or not checkpoints.resumed_step):
                 engine.set_weights(initial_weights)
+            objective: Objective = SftObjective(distributed)
+            if recipe.objective == "dpo":  # its reference is the model as it is before a checkpoint is restored
+                objective = start_dpo(engine, data.steps, data.suite.mix if data.suite else None, checkpoints)
             checkpoints.restore(engine)
 
-            objective = SftObjective(distributed)
             run = _Run(engine, objective, data, exporter, checkpoints, folder, trackers)
             if (stop_reason := run.take_steps(policy, learning_rate, flops)) is None:
                 run.finish(publisher)
@@ -112,7 +115,7 @@ class _Run:
             for step in self.data.steps.after(resumed_step):
                 metrics: Metrics = {"step": step.number}
                 metrics |= engine.train_step(step, self.objective, learning_rate(step.number - 1))
-                metrics |= timer.measure(step)
+                metrics |= self.objective.step_metrics() | timer.measure(step)
                 if distributed.is_main and step.number == resumed_step + 1:
                     self.checkpoints.rewind_folder()  # only now that a step has succeeded
                     self.trackers.start(engine.recipe, self.folder.path, self.checkpoints.run_id, resumed_step)
@@ -150,7 +153,7 @@ class _Run:
             say(f"The model is uploaded to {publisher.push(metrics, plot)}")
 
     def _evaluate(self, suite: EvalSuite, step: int) -> dict[str, float]:
-        results = suite.run(EngineScorer(self.engine))
+        results = suite.run(EngineScorer(self.engine, self.objective))
         if self.engine.distributed.is_main:
             try:
                 write_results({"step": step} | results, self.folder.path / "eval" / f"step-{step}")

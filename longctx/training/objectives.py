@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from accelerate.utils import send_to_device
@@ -15,7 +15,8 @@ from longctx.training.runtime.distributed import DistributedContext
 Forward = Callable[..., ModelOutput]  # the model's forward pass, with the engine's wrapping and precision
 
 
-class WeightedBatch(NamedTuple):
+@dataclass(frozen=True)
+class WeightedBatch:
     """One forward pass of this rank."""
 
     inputs: Mapping[str, Tensor]  # the model's keyword arguments, on its device
@@ -44,18 +45,27 @@ class Objective(ABC):
         """Return the whole step's loss, given the losses of this rank's parts. All ranks call it."""
         return self.distributed.parallel.reduce_loss(torch.stack(losses).sum()).item()
 
+    def step_metrics(self) -> dict[str, float]:
+        """Return what else the objective has measured in the step that has just ended. All ranks call it."""
+        return {}
+
 
 class SftObjective(Objective):
     """Supervised fine-tuning: the mean cross-entropy over all the targets of a step, on all ranks."""
 
     def micro_batches(self, step: Step) -> list[WeightedBatch]:
-        device, parallel, ranks = self.distributed.device, self.distributed.parallel, self.distributed.world_size
-        inputs = [send_to_device(batch.inputs, device, non_blocking=True) for batch in step.micro_batches]
-        if parallel.data_size < ranks:  # ranks share rows, and a shard's loss already carries its weight
-            return [WeightedBatch(shard, 1) for shard in parallel.shard(inputs)]
-        # The model returns the mean over a micro-batch's own targets.
-        weights = [batch.targets / step.targets * ranks for batch in step.micro_batches]
-        return list(map(WeightedBatch, inputs, weights))
+        return weighted_by_targets(step, self.distributed)
 
     def loss(self, forward: Forward, batch: WeightedBatch) -> Tensor:
         return forward(**batch.inputs).loss * batch.weight
+
+
+def weighted_by_targets(step: Step, distributed: DistributedContext) -> list[WeightedBatch]:
+    """Return this rank's forward passes, each weighted by its share of the step's targets. All ranks call it."""
+    device, parallel, ranks = distributed.device, distributed.parallel, distributed.world_size
+    inputs = [send_to_device(batch.inputs, device, non_blocking=True) for batch in step.micro_batches]
+    if parallel.data_size < ranks:  # ranks share rows, and a shard's loss already carries its weight
+        return [WeightedBatch(shard, 1) for shard in parallel.shard(inputs)]
+    # The model returns the mean over a micro-batch's own targets.
+    weights = [batch.targets / step.targets * ranks for batch in step.micro_batches]
+    return list(map(WeightedBatch, inputs, weights))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from longctx.config import Recipe
 from longctx.data import report
 from longctx.data.documents import Encoder
-from longctx.data.sources import Files, Hub
+from longctx.data.sources import Found
 from longctx.data.steps import Steps
 from longctx.errors import UserError
 from longctx.eval.suite import EvalSuite
@@ -31,8 +31,8 @@ class RunData:
     def read(
         recipe: Recipe,
         spec: ModelSpec,
-        found: list[Files | Hub],
-        held_out: list[Files | Hub],
+        found: list[Found],
+        held_out: list[Found],
         distributed: DistributedContext,
     ) -> "RunData":
         """Read the data, and print what it holds. All ranks call it."""
@@ -45,7 +45,7 @@ class RunData:
         steps = Steps(mix, recipe, distributed.parallel.data_rank, distributed.parallel.data_size)
         distributed.print(*_introduction(recipe, steps, suite, distributed))
 
-        per_epoch, last_step = -(-mix.rows_per_epoch // steps.rows_per_step), len(steps)
+        per_epoch, last_step = steps.per_epoch, len(steps)
         every = steps_between(recipe.eval_strategy, recipe.eval_steps, per_epoch, last_step) or last_step
         evaluated = {*range(every, last_step, every), last_step} if suite else set()
         return RunData(encoder, steps, per_epoch, suite, evaluated, run_identity(recipe, spec.config, steps, held_out))

@@ -116,9 +116,9 @@ def test_inline_reasoning_is_not_put_behind_the_templates_empty_one():
     assert inline == trained("qwen3_8", [user(1), answer(1, content="A", reasoning_content="R")])
 
 
-def test_earlier_reasoning_is_counted_and_stops_nothing(load):
+def test_earlier_reasoning_that_is_not_trained_is_counted_and_stops_nothing(load):
     row = {"messages": [user(1), answer(1, reasoning_content="R"), user(2), answer(2)]}
-    mix = load({"a.jsonl": lines(row, row)}, 999, tokenizer=tokenizer_for("qwen3"))
+    mix = load({"a.jsonl": lines(row, row)}, 999, tokenizer=tokenizer_for("qwen3"), reasoning_turns="last")
     assert "leaves out the reasoning of earlier turns: 2 of 2, first in" in summary(mix, 999)
 
 

@@ -76,7 +76,7 @@ def test_against_trls_templates_with_generation_markers(load, family):
     ]
     mix = load({"a.jsonl": lines(*rows)}, 999, tokenizer=tokenizer)
     after_a_turn = tokenizer.convert_tokens_to_ids(["\n", "</s>"])  # which TRL also trains on
-    for row, (tokens, labels) in zip(rows, documents(mix), strict=True):
+    for row, (tokens, labels, _) in zip(rows, documents(mix), strict=True):
         want = tokenizer.apply_chat_template(row["messages"], return_assistant_tokens_mask=True)
         assert tokens.tolist() == want.input_ids
         differ = (labels != -100) != np.array(want.assistant_masks, bool)
@@ -165,7 +165,7 @@ def test_what_a_template_would_lose_is_refused(load, template, row, message):
 def test_a_real_tokenizer(load):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = turns("Hé?", " 漢字 😀", "More", "  indented\n")
-    ((tokens, labels),) = documents(load({"a.jsonl": lines({"messages": messages})}, 99, tokenizer=tokenizer))
+    ((tokens, labels, _),) = documents(load({"a.jsonl": lines({"messages": messages})}, 99, tokenizer=tokenizer))
     assert tokens.tolist() == tokenizer.apply_chat_template(messages).input_ids
     # The line break before "  indented" is one token with its first space.
     assert tokenizer.decode(labels[labels != -100]) == " 漢字 😀<|im_end|>\n  indented\n<|im_end|>"

@@ -21,7 +21,7 @@ from tests.training.runs import flags, run_commands, save_model
 def test_the_needle_lies_at_its_depth_among_others_and_only_the_answer_counts(keys, depth):
     tokenizer = character_tokenizer()
     needles = Needles(tokenizer, Recipe(model_name_or_path="m"))
-    ids, labels = needles.document(Cell(4000, depth, keys), 0)
+    ids, labels, _ = needles.document(Cell(4000, depth, keys), 0)
     assert (len(ids), ids[0]) == (4000, tokenizer.bos_token_id)
     text = "".join(token if len(token) == 1 else "?" for token in tokenizer.convert_ids_to_tokens(ids.tolist()))
     *hidden, asked = re.finditer(r"\nThe secret number of the (\w+) is( \d{7})", text)
@@ -36,7 +36,7 @@ def with_planted_answers(keys):
     stock, document = tiny_model(), Needles.document
 
     def planted(needles, cell, sample):
-        ids, labels = document(needles, cell, sample)
+        ids, labels, _ = document(needles, cell, sample)
         for place in range(len(ids) - 8, len(ids)):
             choice = stock(torch.tensor(ids[None, :place]).long()).logits[0, -1].argmax().item()
             ids[place] = labels[place] = (choice + ((cell.depth, sample, len(ids) - place) == (1, 2, 5))) % 97

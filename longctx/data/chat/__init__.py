@@ -10,9 +10,12 @@ Templates are programs. Few mark the assistant's turns and many rewrite earlier 
     account    counts the parts that are missing
     reasoning  knows the tags around reasoning, and how the model writes it
     spelling   keeps a message that spells a turn token from becoming one
-    format     joins these, and puts back the last turn's reasoning where the template drops it
+    renderer   joins these, and puts back the last turn's reasoning where the template drops it
+    branches   gives each earlier turn that the template rewrites the context that it has at inference
+    format     chooses among a tokenizer's templates, and among the kinds of target
 """
 
+from longctx.data.chat.branches import Branched
 from longctx.data.chat.format import ChatFormat
 
-__all__ = ["ChatFormat"]
+__all__ = ["Branched", "ChatFormat"]

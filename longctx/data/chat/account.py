@@ -1,6 +1,7 @@
 """Counting which parts and keys of a conversation reached its text."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from longctx.data.chat.grammar import Grammar
 from longctx.data.chat.marks import Layout, Part
@@ -13,17 +14,21 @@ _PART_OF_ROLE = {"system": "system", "developer": "system", "user": "user"}  # o
 class Accountant:
     def __init__(self, template: Template, grammar: Grammar) -> None:
         self._template = template
-        self._knows_reasoning = bool(grammar.think or template.reasoning_keys)
+        self._knows_reasoning = grammar.knows_reasoning
         self._keys_used: dict[tuple[str, str], bool] = {}
 
-    def count(self, layout: Layout, notes: Notes) -> None:
-        for part in layout.parts:
+    def count_parts(self, layout: Layout, parts: Iterable[Part], notes: Notes) -> None:
+        """Note each of a layout's `parts` as rendered or as left out."""
+        for part in parts:
             if part.kind == "untrained":
                 continue
             notes[Note(Topic.RENDERED if layout.is_whole(part) else Topic.LEFT_OUT, self._name(layout, part))] += 1
             if part.kind == "call" and layout.is_whole(part) and not self._template.shows_arguments:
                 call = layout.messages[part.message].calls[part.number]
                 notes[Note(Topic.LEFT_OUT, "arguments")] += call.arguments not in ({}, "{}")
+
+    def count_keys(self, layout: Layout, notes: Notes) -> None:
+        """Note the messages' other keys, and the template's options, that change nothing."""
         for message in layout.messages:
             notes.update(
                 Note(Topic.UNUSED_KEY, key) for key in message.extra if not self._uses(layout, message.role, key)

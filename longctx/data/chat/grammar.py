@@ -25,6 +25,7 @@ class Grammar:
         self._real = any_of([*markup, *declared_stops, *template.tokenizer.all_special_tokens])
         self._atoms = re.compile(f"{self._real.pattern}|{_LIKE_A_TOKEN}")
         self.think = ThinkTags.of(template)
+        self.knows_reasoning = bool(self.think or template.reasoning_keys)
 
         turns = [QUESTION, ANSWER, Message("user", "zqLaterQuestion"), Message("assistant", "zqLaterAnswer")]
         gaps = re.split("|".join(turn.content for turn in turns), template.render(turns, template.plain))

@@ -40,10 +40,8 @@ class Spelling:
     def hide(self, message: Message) -> Message:
         """Return the message with a placeholder for each token that only the template may write."""
         pattern = self._in_answers if message.role == "assistant" else self._in_others
-        body = message.content.strip()
-        wrapped = message.role == "user" and body.startswith(_RESULT_TAGS[0]) and body.endswith(_RESULT_TAGS[1])
         return dataclasses.replace(
-            hide_in_content(message, self._in_wrapped_results if wrapped else pattern),
+            hide_in_content(message, self._in_wrapped_results if is_wrapped_result(message) else pattern),
             reasoning=_hidden(message.reasoning, pattern),
             calls=tuple(_hidden_call(call, pattern) for call in message.calls),
             results=tuple(self.hide_in(list(message.results))),
@@ -53,6 +51,12 @@ class Spelling:
     def hide_in(self, value: Any) -> Any:
         """Return tools, options or other JSON with placeholders in all its text."""
         return _hidden(value, self._in_others)
+
+
+def is_wrapped_result(message: Message) -> bool:
+    """Return whether a user's message is, to Qwen's templates, a tool's result."""
+    body = message.content.strip()
+    return message.role == "user" and body.startswith(_RESULT_TAGS[0]) and body.endswith(_RESULT_TAGS[1])
 
 
 def hide_in_content(message: Message, pattern: re.Pattern[str], start: int = 0) -> Message:

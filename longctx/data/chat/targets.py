@@ -148,6 +148,13 @@ def target_spans(layout: Layout, turns: list[Turn]) -> list[Span]:
     return spans
 
 
+def all_roles_spans(turns: list[Turn], targets: list[Span], start: int, end: int) -> list[Span]:
+    """Return the text from `start` to `end`, less those parts of the model's turns that are not among its `targets`."""
+    edges = [start, *(max(edge, start) for turn in turns for edge in (turn.start, turn.end)), end]
+    between_turns = zip(edges[::2], edges[1::2], strict=True)
+    return sorted([*targets, *((first, last) for first, last in between_turns if first < last)])
+
+
 def _hole(layout: Layout, part: Part) -> Span | None:
     """Return where an untrained span lies, with the white space and tags at its ends that its marks lie inside of."""
     if (span := layout.span(part)) is None:

@@ -55,7 +55,7 @@ class MessageReader:
         if not isinstance(spelled, str):
             raise UserError(f"a message needs a role, and one has {found}")
         spelled = spelled.strip().lower()
-        role = _ROLES.get(spelled, spelled)
+        role = role_of(spelled)
         if media := [key for key in MEDIA if not is_empty(fields.get(key))]:
             raise UserError(f"a message has {media[0]!r}, and longctx trains on text only")
         content = _pop_first(fields, "content", "value", "refusal")
@@ -185,6 +185,11 @@ class MessageReader:
 
     def _note_unused(self, part: JsonObject) -> None:
         self._notes.update(Note(Topic.UNUSED_KEY, key) for key in part if key != "type" and not is_empty(part[key]))
+
+
+def role_of(spelled: str) -> str:
+    """Return the role that chat templates know for one that a file spells."""
+    return _ROLES.get(name := spelled.strip().lower(), name)
 
 
 def read_tools(tools: Any, name: str) -> list[JsonObject]:

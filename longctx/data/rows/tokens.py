@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from longctx.data.rows.loss_flags import looks_like_a_flag
-from longctx.data.rows.types import JsonObject, Tokens
+from longctx.data.rows.types import JsonObject, TokenPair, Tokens
 from longctx.data.rows.values import decoded, is_empty
 from longctx.errors import UserError
 from longctx_kernels.layers.cross_entropy import IGNORE
@@ -19,9 +19,11 @@ PROMPT_LENGTHS = ("prompt_length", "prompt_len")
 _HARMLESS_MASKS = ("special_tokens_mask",)
 
 
-def pop_tokens(row: JsonObject) -> Tokens:
+def pop_tokens(row: JsonObject, completion_only: bool = True) -> Tokens:
     """Remove from a row its columns of tokens, and return the documents that they hold."""
     ids = _integers(decoded(row.pop("input_ids"), "input_ids"), "input_ids")
+    for name in () if completion_only else ("completion_mask", *PROMPT_LENGTHS):
+        row.pop(name, None)
 
     def pop(name: str, is_mask: bool = False) -> np.ndarray | None:
         if (values := decoded(row.pop(name, None), name)) is None:
@@ -58,6 +60,11 @@ def pop_tokens(row: JsonObject) -> Tokens:
             raise UserError(f"seq_lengths must be positive, and add up to the {len(real)} input_ids")
         starts = np.union1d(starts, np.cumsum(lengths)[:-1])
     return Tokens([(ids[part], None if labels is None else labels[part]) for part in np.split(real, starts)])
+
+
+def pop_token_pair(row: JsonObject, columns: tuple[str, ...]) -> TokenPair:
+    """Remove from a row the ids of a prompt, a chosen answer and a rejected one, and return them."""
+    return TokenPair(*(_integers(decoded(row.pop(name), name), name) for name in columns))
 
 
 def _integers(values: Any, name: str) -> np.ndarray:

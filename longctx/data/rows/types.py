@@ -52,11 +52,35 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[JsonObject]  # each as {"type": "function", "function": {...}}
     template_options: JsonObject
+    has_prompt: bool = False  # whether all before the first target is a prompt, of which no role trains
 
 
 class Tokens(NamedTuple):
     documents: list[tuple[np.ndarray, np.ndarray | None]]  # the ids and labels of each
 
 
-# A preference pair would be one more kind of row: a trunk of messages, and two branches.
-Row = Text | Conversation | Tokens
+class Pair(NamedTuple):
+    """A preference pair. Each side is the prompt and then one answer."""
+
+    chosen: Text | Conversation
+    rejected: Text | Conversation
+
+
+class TokenPair(NamedTuple):
+    prompt: np.ndarray
+    chosen: np.ndarray
+    rejected: np.ndarray
+
+
+Row = Text | Conversation | Tokens | Pair | TokenPair
+
+
+class Reading(NamedTuple):
+    """What a run takes of its rows, by the recipe's keys."""
+
+    pairs: bool = False  # objective: dpo
+    completion_only: bool = True
+    assistant_only: bool = True
+    every_turn: bool = True  # reasoning_turns: all
+    max_prompt_length: int | None = None
+    shares_prefixes: bool = True  # whether the model can run a branch off a trunk

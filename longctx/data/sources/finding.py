@@ -8,35 +8,41 @@ import sysconfig
 from collections.abc import Container
 from pathlib import Path
 
-from longctx.config import Recipe, Source, as_list
+from longctx.config import LoadedSource, Recipe, Source, as_list
 from longctx.data.sources import folders, splits
 from longctx.data.sources.files import Files
 from longctx.data.sources.formats import format_of
 from longctx.data.sources.hub import Hub, Pins
+from longctx.data.sources.loaded import Loaded
 from longctx.errors import UserError
 from longctx_kernels.runtime import say_once
+
+Found = Files | Hub | Loaded
 
 STDLIB = "stdlib:"
 _HUB_NAME = re.compile(r"\w[\w-]*(/\w[\w.-]*)?")
 _FileId = tuple[int, int] | Path  # the same under any name or link
 
 
-def find_sources(recipe: Recipe, key: str = "dataset", pins: Pins | None = None) -> list[Files | Hub]:
+def find_sources(recipe: Recipe, key: str = "dataset", pins: Pins | None = None) -> list[Found]:
     """Return the datasets that the recipe's key names. `pins` hold the Hub's to the commits of a resumed run."""
     if not any(as_list(getattr(recipe, key))):
         raise UserError(f"{key} is not set; give it in the recipe or as --{key}")
     held_out: list[Source] = []
-    if key == "dataset" and as_list(recipe.dataset) == as_list(recipe.eval_dataset):
+    if key == "dataset" and _are_the_same(recipe.dataset, recipe.eval_dataset):
         say_once("eval_dataset is dataset itself, so nothing is held out, and eval_loss is the loss on training data")
     elif key == "dataset" and recipe.eval_dataset:
-        held_out = _sources(recipe, "eval_dataset")
+        held_out = [source for source in _sources(recipe, "eval_dataset") if not isinstance(source, LoadedSource)]
     local = (source for source in held_out if not _is_hub_name(source.path))
     held_out_files = {_identity(file) for source in local for file in find_files(source, "eval_dataset")}
 
-    found: list[Files | Hub] = []
+    found: list[Found] = []
     taken: set[tuple[_FileId, str]] = set()
     unsplit: list[Path] = []
     for source in _sources(recipe, key):
+        if isinstance(source, LoadedSource):
+            found.append(Loaded(source))
+            continue
         if _is_hub_name(source.path):
             found.append(hub := Hub(source, recipe.streaming, key, pins))
             same_name = (Hub(other, False, "eval_dataset", pins) for other in held_out if other.path == source.path)
@@ -49,7 +55,7 @@ def find_sources(recipe: Recipe, key: str = "dataset", pins: Pins | None = None)
         skipped: folders.Skipped = {}
         files = find_files(source, key, skipped, held_out_files)
         unsplit += files * (source.split is None and source.format != "text")
-        reading = repr((source.columns, source.format, source.max_tokens))
+        reading = repr((source.columns, source.select_columns, source.format, source.max_tokens, source.row_share))
         own = {(_identity(file), reading): file for file in reversed(files)}  # no file is to count twice
         skipped |= {file: "the same file as another" for file in files if own[_identity(file), reading] != file}
         new = {file for identity, file in own.items() if identity not in taken or source.weight}
@@ -121,6 +127,12 @@ def _sources(recipe: Recipe, key: str) -> list[Source]:
         )
         for source in sources
     ]
+
+
+def _are_the_same(one: object, other: object) -> bool:
+    """Return whether two values of a dataset's key name the same data. A loaded dataset's name says nothing."""
+    entries = [[id(e.rows) if isinstance(e, LoadedSource) else e for e in as_list(value)] for value in (one, other)]
+    return entries[0] == entries[1]
 
 
 def _identity(file: Path) -> _FileId:
