@@ -7,7 +7,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from longctx.commands.environment import restored_environment, set_allocator_default
+from longctx.commands.environment import quiet_libraries, restored_environment, set_allocator_default
 from longctx.commands.invocation import read_recipe
 from longctx.config.keywords import RecipeKeywords
 from longctx.recipe_files import KEYS
@@ -34,7 +34,7 @@ def train(
         name, flags = None, {**recipe, **keys}
     else:
         name, flags = None if recipe is None else os.fspath(recipe), dict(keys)
-    with restored_environment():
+    with restored_environment(), quiet_libraries():
         set_allocator_default()
         checked = read_recipe(name, flags, PATH_KEYS)
 

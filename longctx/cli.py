@@ -12,7 +12,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from longctx.commands.environment import quieten_libraries
+from longctx.commands.environment import quiet_libraries
 from longctx.commands.invocation import read_invocation
 from longctx.errors import RecipeError, UserError
 from longctx.recipe_files import KEYS
@@ -36,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Launched ranks get the same arguments and the same environment, so either reaches them.
     wants_traceback = "--traceback" in argv or os.environ.get("LONGCTX_TRACEBACK", "") not in ("", "0")
     try:
-        return _dispatch(argv)
+        with quiet_libraries():
+            return _dispatch(argv)
     except (UserError, NotImplementedError, OSError) as error:
         if wants_traceback:
             _print_traceback(error)
@@ -52,7 +53,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     arguments = _parser(argv).parse_args(argv)
     request: object = arguments
-    quieten_libraries()
     if arguments.command in _RECIPE_COMMANDS:  # the recipe is checked first, since importing a command takes seconds
         if arguments.recipe and arguments.config:
             raise UserError(f"{arguments.recipe} and --config both name a recipe; give one")

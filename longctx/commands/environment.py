@@ -32,10 +32,14 @@ def set_allocator_default() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
-def quieten_libraries() -> None:
-    """Drop the lines that other libraries log at every start, and that no user can act on."""
-    for name in _NOISE:
-        logging.getLogger(name).addFilter(_is_not_noise)
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Drop, within the block, the lines that other libraries log at every start and that no user can act on."""
+    with contextlib.ExitStack() as filters:
+        for logger in map(logging.getLogger, _NOISE):
+            logger.addFilter(_is_not_noise)
+            filters.callback(logger.removeFilter, _is_not_noise)
+        yield
 
 
 def _is_not_noise(record: logging.LogRecord) -> bool:

@@ -41,7 +41,8 @@ def read_into(draft: Draft, path: Path) -> None:
         document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        hint = "; it holds no-break spaces, which are not spaces to YAML" if b"\xc2\xa0" in path.read_bytes() else ""
+        raise UserError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text") from None
     except RecursionError:

@@ -85,6 +85,7 @@ def test_mistakes_about_data_are_named(read, flags, message):
         ("max_lenght: 4", r"line 6: unknown key 'max_lenght' \(did you mean max_length"),
         ("lora:\n  r: 4", "line 6: .*flat"),
         ("seed:", "line 6: seed takes a whole number, not nothing"),
+        ("seed:\u00a01\nmax_steps: 2", "no-break spaces"),
         ("seed: [1", "not valid YAML"),
         ("format_version: 2\nkey_of_the_future: 1", "upgrade longctx"),
     ],
