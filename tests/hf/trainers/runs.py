@@ -202,7 +202,7 @@ def fresh_accelerate():
     """A trainer leaves its device, precision and engine in the environment and in accelerate's globals."""
     reset_state()
     try:
-        with mock.patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1", CI="1"):
+        with mock.patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1", CI="1"):  # CI turns off TRL's telemetry
             yield
     finally:
         reset_state()

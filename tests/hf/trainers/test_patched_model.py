@@ -61,8 +61,9 @@ def test_trainer(tmp_path, rows, peft, flatten):
 
 @pytest.mark.parametrize("peft", [False, True])
 @pytest.mark.parametrize("padding_free", [False, True])
-def test_sft_trainer(tmp_path, rows, peft, padding_free):
+def test_sft_trainer(tmp_path, rows, peft, padding_free, monkeypatch):
     trl = pytest.importorskip("trl")
+    monkeypatch.setenv("CI", "1")  # or TRL reports each trainer to the Hub
 
     def run(model, padding_free):
         arguments = trl.SFTConfig(str(tmp_path), padding_free=padding_free, max_length=None, **SETTINGS)
