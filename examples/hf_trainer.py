@@ -1,9 +1,10 @@
-"""Fine-tune a patched model on packed documents with transformers' `Trainer`.
+"""Fine-tune a model on packed documents with transformers' `Trainer`.
 
     python examples/hf_trainer.py [MODEL] [--files a.txt b.txt ...]
+    torchrun --nproc-per-node 2 examples/hf_trainer.py --sequence_parallel_size 2
 
 Each file is one document, truncated to `--max_length` tokens. The defaults are small enough for a CPU: on a GPU, raise
-`--max_length` up to the model's context. docs/patching.md says what `longctx.patch` changes.
+`--max_length` up to the model's context. docs/trainers.md says what `longctx.patch_trainer` changes.
 """
 
 import argparse
@@ -21,6 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M", help="a folder or a name on the Hub")
     parser.add_argument("--files", nargs="+", type=Path, default=standard_library, help="default: Python's own source")
+    parser.add_argument("--sequence_parallel_size", type=int, default=1, help="ranks that share a batch")
     parser.add_argument("--max_length", type=int, default=256, help="tokens in a document")
     parser.add_argument("--max_steps", type=int, default=10)
     parser.add_argument("--learning_rate", type=float, default=5e-5)
@@ -35,7 +37,7 @@ def main() -> None:
     documents = tokenizer(texts, truncation=True, max_length=args.max_length).input_ids
 
     # The weights stay in float32, so that small updates add up. `bf16` below sets the precision of the arithmetic.
-    model = longctx.patch(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32))
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     has_gpu = torch.cuda.is_available()
     trainer = Trainer(
         model,
@@ -55,6 +57,7 @@ def main() -> None:
         data_collator=DataCollatorWithFlattening(),
         processing_class=tokenizer,
     )
+    longctx.patch_trainer(trainer, sequence_parallel_size=args.sequence_parallel_size)
     trainer.train()
     trainer.save_model()  # a stock model, which loads without longctx
 

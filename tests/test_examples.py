@@ -11,12 +11,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.hf.models import assert_same_gradients, each_alone, tiny_model
 from tests.parallel.ranks import in_processes
+from tests.probes import attention_forwards
 from tests.tokenizer import character_tokenizer
-from tests.training.runs import save_model, train, weights_moved
+from tests.training.runs import save_model, train, weights_moved, write_rows
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the examples compute in bfloat16")
 
@@ -37,7 +39,7 @@ def run_example(name, *arguments):
 def run_example_as_rank(rank, ranks, port, log, *command):
     """Run an example in the environment that torchrun gives a rank. The store at `port` is the test's."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True", CI="1")
     torch.set_num_threads(1)
     with (
         mock.patch("longctx_kernels.runtime.INTERPRETED", False),
@@ -45,6 +47,11 @@ def run_example_as_rank(rank, ranks, port, log, *command):
         contextlib.redirect_stdout(file),
     ):
         run_example(*command)
+
+
+@pytest.fixture(autouse=True)
+def _no_telemetry(monkeypatch):
+    monkeypatch.setenv("CI", "1")  # or TRL reports each trainer to the Hub
 
 
 @pytest.fixture
@@ -89,6 +96,41 @@ def test_sequence_parallel(tmp_path, training_arguments, ranks, batches):
     store, log = dist.TCPStore("127.0.0.1", 0, is_master=True), tmp_path / "log"
     in_processes(ranks, run_example_as_rank, ranks, store.port, log, "sequence_parallel.py", *training_arguments)
     assert_trained_as_stock(tmp_path / "out", re.findall(r"loss ([\d.]+)", log.read_text()), batches)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["trl_sft.py", "trl_dpo.py", "trl_grpo.py"])
+def test_trl(tmp_path, model, name, ranks):
+    """The oracle is the same program without its one line of longctx."""
+    pytest.importorskip("trl")
+    pairs = [{"prompt": text, "chosen": " yes", "rejected": " no, not at all"} for text in TEXTS]
+    rows = {
+        "trl_sft.py": [{"text": text} for text in TEXTS * 2],
+        "trl_dpo.py": pairs,
+        "trl_grpo.py": [{"prompt": text, "answer": "the quick brown fox jumps"} for text in TEXTS],
+    }[name]
+    command = name, model, "--dataset", write_rows(tmp_path / "rows.jsonl", rows), "--max_steps", 2
+    command += ("--max_length", 128) if name == "trl_sft.py" else ()
+
+    def weights(run):
+        (file,) = (tmp_path / run).glob("*model.safetensors")
+        return load_file(file)
+
+    with mock.patch("longctx.patch_trainer"):
+        run_example(*command, "--output_dir", tmp_path / "start", "--learning_rate", 0)
+        run_example(*command, "--output_dir", tmp_path / "stock", "--learning_rate", LEARNING_RATE)
+    command += "--output_dir", tmp_path / "patched", "--learning_rate", LEARNING_RATE, "--sequence_parallel_size", ranks
+    if ranks == 1:
+        with attention_forwards() as forwards:
+            run_example(*command)
+        assert forwards
+    else:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        in_processes(ranks, run_example_as_rank, ranks, store.port, tmp_path / "log", *command)
+    start = weights("start")
+    got, want = ({key: weight - start[key] for key, weight in weights(run).items()} for run in ("patched", "stock"))
+    assert any(moved.any() for moved in want.values())
+    assert_same_gradients(got, want, tolerance=5e-3)
 
 
 @pytest.mark.parametrize("window", [None, 5])

@@ -1,0 +1,63 @@
+"""Tune a LoRA adapter on preferences with TRL's `DPOTrainer`. A pair's prompt is computed once for both answers.
+
+    python examples/trl_dpo.py [MODEL] [--dataset rows.jsonl]
+    torchrun --nproc-per-node 2 examples/trl_dpo.py --sequence_parallel_size 2
+
+The default rows are short enough for a CPU. docs/trainers.md says what `longctx.patch_trainer` changes.
+"""
+
+import argparse
+import sysconfig
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import DPOConfig, DPOTrainer
+
+import longctx
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M", help="a folder or a name on the Hub")
+    parser.add_argument("--dataset", help="JSON lines with prompt, chosen and rejected; default: naming Python modules")
+    parser.add_argument("--sequence_parallel_size", type=int, default=1, help="ranks that share a batch")
+    parser.add_argument("--max_steps", type=int, default=10)
+    parser.add_argument("--learning_rate", type=float, default=1e-4)
+    parser.add_argument("--output_dir", default="runs/trl_dpo")
+    return parser.parse_args()
+
+
+def naming_modules() -> Dataset:
+    """Return rows that show the start of a module, and prefer its own name to the next module's."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    prompts = [f"{file.read_text(encoding='utf-8')[:1000]}\n\nThis module is named" for file in files]
+    names = [f" {file.stem}." for file in files]
+    return Dataset.from_dict({"prompt": prompts, "chosen": names, "rejected": names[1:] + names[:1]})
+
+
+def main() -> None:
+    args, has_gpu = parse_arguments(), torch.cuda.is_available()
+    config = DPOConfig(
+        args.output_dir,
+        max_length=None,  # TRL's default would drop long prompts
+        per_device_train_batch_size=1,  # pairs of a group of ranks
+        max_steps=args.max_steps,
+        learning_rate=args.learning_rate,
+        bf16=has_gpu,
+        use_cpu=not has_gpu,
+        logging_steps=1,
+        save_strategy="no",
+    )
+    rows = Dataset.from_json(args.dataset) if args.dataset else naming_modules()
+    # With LoRA the reference is the same model without its adapter, so there is no second model to hold.
+    lora = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    trainer = DPOTrainer(args.model, args=config, train_dataset=rows, peft_config=lora)
+    longctx.patch_trainer(trainer, sequence_parallel_size=args.sequence_parallel_size)
+    trainer.train()
+    trainer.save_model()  # the adapter
+
+
+if __name__ == "__main__":
+    main()
