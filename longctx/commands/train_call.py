@@ -103,9 +103,23 @@ def _on_disk(value: Any, folder: Path) -> Any:
         return [_on_disk(entry, folder) for entry in value]
     if not isinstance(value, LoadedSource):
         return value
-    if not hasattr(value.rows, "save_to_disk"):
-        raise UserError("num_processes cannot hand an IterableDataset to its processes; start them with torchrun")
     if not (path := folder / f"rows-{id(value.rows)}").exists():
-        value.rows.save_to_disk(str(path))
+        _save_rows(value, path)
     settings = {key.name: getattr(value, key.name) for key in dataclasses.fields(Source) if key.name != "path"}
     return Source(path=str(path), **settings)
+
+
+def _save_rows(source: LoadedSource, path: Path) -> None:
+    """Save a loaded dataset, so that it gives the tokens that it would give in this process."""
+    from longctx.data.sources.loaded import LOADED_DATE
+
+    rows = source.rows
+    if not hasattr(rows, "save_to_disk") or rows.format["type"] == "custom":
+        raise UserError(
+            f"{source.path} is computed as it is read, so num_processes cannot hand it to new processes; "
+            "make it a plain Dataset, or start your program with torchrun"
+        )
+    shown = rows if rows.format["output_all_columns"] else rows.select_columns(rows.format["columns"])
+    shown.save_to_disk(str(path))
+    for file in path.iterdir():  # a chat template that prints today's date gets the file's
+        os.utime(file, (LOADED_DATE.timestamp(), LOADED_DATE.timestamp()))

@@ -77,11 +77,14 @@ class ObjectiveKeys(Group):
     title, verbs = "Objective", "train eval"
 
     objective: Literal["sft", "dpo"] = key(
-        "sft", "supervised fine-tuning, or direct preference optimization", "train data eval"
+        "sft", "supervised fine-tuning, or direct preference optimization", "train plan data eval"
     )
     beta: float = key(0.1, "how closely DPO keeps the model to its reference", above=0)
     loss_type: list[Literal["sigmoid", "ipo", "sft"]] = key(["sigmoid"], "the terms that DPO's loss adds up")
     loss_weights: list[float] | None = key(None, "the weight of each of loss_type; 1 unless given", least=0)
+    max_length_counts: Literal["both_answers", "longer_answer"] = key(
+        "both_answers", "what counts towards max_length beside a pair's prompt", "train plan data eval"
+    )
     max_prompt_length: int | None = key(
         None, "keep only the last this many tokens of a pair's prompt", "train data eval", least=1
     )

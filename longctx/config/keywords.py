@@ -67,6 +67,8 @@ class RecipeKeywords(TypedDict, total=False):
     """the terms that DPO's loss adds up"""
     loss_weights: list[float] | None
     """the weight of each of loss_type; 1 unless given"""
+    max_length_counts: Literal["both_answers", "longer_answer"]
+    """what counts towards max_length beside a pair's prompt"""
     max_prompt_length: int | None
     """keep only the last this many tokens of a pair's prompt"""
     max_steps: int | None

@@ -36,6 +36,11 @@ class Recipe(  # a dataclass lists the fields of its last base first
             raise RecipeError(problems)
 
     @property
+    def row_length(self) -> int:
+        """The most tokens that a row can hold. If `max_length` counts only one answer, the other may be as long."""
+        return self.max_length * (2 if self.max_length_counts == "longer_answer" else 1)
+
+    @property
     def order_seed(self) -> int:
         """The seed of the order in which rows are trained."""
         return self.seed if self.data_seed is None else self.data_seed

@@ -109,7 +109,7 @@ class _Run:
         """Take the remaining steps, and return why the run stopped before the last one, if it did."""
         engine, distributed = self.engine, self.engine.distributed
         resumed_step, last_step = self.checkpoints.resumed_step, len(self.data.steps)
-        policy.on_train_begin(self.data.steps_per_epoch, last_step)
+        policy.on_train_begin(self.data.steps.per_epoch, last_step)
         timer = StepTimer(flops, distributed.device, distributed.world_size)
         with progress_display(last_step, distributed.is_main) as show:
             for step in self.data.steps.after(resumed_step):

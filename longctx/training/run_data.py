@@ -22,7 +22,6 @@ class RunData:
 
     encoder: Encoder
     steps: Steps
-    steps_per_epoch: int
     suite: EvalSuite | None
     evaluated_steps: set[int]
     identity: Identity
@@ -45,16 +44,16 @@ class RunData:
         steps = Steps(mix, recipe, distributed.parallel.data_rank, distributed.parallel.data_size)
         distributed.print(*_introduction(recipe, steps, suite, distributed))
 
-        per_epoch, last_step = steps.per_epoch, len(steps)
-        every = steps_between(recipe.eval_strategy, recipe.eval_steps, per_epoch, last_step) or last_step
+        last_step = len(steps)
+        every = steps_between(recipe.eval_strategy, recipe.eval_steps, steps.per_epoch, last_step) or last_step
         evaluated = {*range(every, last_step, every), last_step} if suite else set()
-        return RunData(encoder, steps, per_epoch, suite, evaluated, run_identity(recipe, spec.config, steps, held_out))
+        return RunData(encoder, steps, suite, evaluated, run_identity(recipe, spec.config, steps, held_out))
 
 
 def _introduction(recipe: Recipe, steps: Steps, suite: EvalSuite | None, distributed: DistributedContext) -> list[str]:
-    lines = [f"{report.summary(steps.mix, recipe.max_length)}; {len(steps):,} steps"]
+    lines = [f"{report.summary(steps.mix, recipe.row_length)}; {len(steps):,} steps"]
     if suite and suite.mix:
-        lines.append(f"Held out: {report.summary(suite.mix, recipe.max_length)}")
+        lines.append(f"Held out: {report.summary(suite.mix, recipe.row_length)}")
     if distributed.world_size > 1:
         lines.append(f"engine {recipe.engine}, {distributed.parallel}")
     return lines

@@ -133,7 +133,7 @@ DEFAULTS = {
 }  # fmt: skip
 OBJECTIVE_DEFAULTS = {
     "sft": {"learning_rate": "2e-5", "assistant_only_loss": "false"},
-    "dpo": {"learning_rate": "1e-6"},
+    "dpo": {"learning_rate": "1e-6", "max_length_counts": "longer_answer"},
 }
 # Without names, PEFT chooses the layers by the model's family. For Llama, Qwen, Mistral and Gemma it takes these.
 LORA_DEFAULTS = {"lora_alpha": "32", "lora_dropout": "0.05", "lora_target_modules": "q_proj,v_proj"}

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from longctx.config import Recipe
 from longctx.data.documents import DATA_VERSION
-from longctx.data.sources import Files, Hub
+from longctx.data.sources import Found, Hub
 from longctx.data.steps import Steps
 from longctx.errors import UserError
 from longctx_kernels.runtime import say_once
@@ -22,7 +22,7 @@ _FIXED = (
     "lora_modules_to_save", "rope_type", "rope_factor", "rope_theta", "rope_long_factor", "load_in_4bit",
     "add_tokens", "add_special_tokens", "objective", "lora_target_parameters", "use_rslora", "use_dora",
     "test_split_size", "eos_token", "completion_only_loss", "assistant_only_loss", "lora_expert_r", "data_seed",
-    "split_seed", "max_prompt_length",
+    "split_seed", "max_prompt_length", "max_length_counts",
 )  # fmt: skip
 _ADJUSTABLE = (
     "model_name_or_path", "dtype", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay",
@@ -38,14 +38,13 @@ _UNRECORDED: dict[str, Any] = {
     "use_dora": False, "test_split_size": None, "eos_token": None, "completion_only_loss": True,
     "assistant_only_loss": True, "lora_expert_r": None, "data_seed": None, "split_seed": None, "warmup_ratio": 0.0,
     "max_prompt_length": None, "lr_scheduler_kwargs": None, "adam_epsilon": 1e-8, "reasoning_turns": "last",
+    "max_length_counts": "both_answers",
 }  # fmt: skip
 
 Identity = dict[str, Any]  # the JSON object that says which run a checkpoint is of
 
 
-def run_identity(
-    recipe: Recipe, config: PreTrainedConfig, steps: Steps, held_out: Iterable[Files | Hub] = ()
-) -> Identity:
+def run_identity(recipe: Recipe, config: PreTrainedConfig, steps: Steps, held_out: Iterable[Found] = ()) -> Identity:
     """Return what a checkpoint records of its run, as JSON."""
     sources = [*held_out, *(corpus.found for corpus in steps.mix.corpora)]
     settings = {name: getattr(recipe, name) for name in (*_FIXED, *_ADJUSTABLE)}

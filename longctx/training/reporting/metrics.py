@@ -53,7 +53,7 @@ class StepTimer:
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
         seconds, tokens = time.perf_counter() - self._started, int(step.lengths.sum())
-        tflops = self._flops(step.lengths) / seconds / self._ranks / 1e12
+        tflops = step.flops(self._flops) / seconds / self._ranks / 1e12
         measured = {
             "epoch": step.epoch,
             "tokens": tokens,
