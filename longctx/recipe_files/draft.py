@@ -57,7 +57,7 @@ class Draft:
 
     def derive(self, name: str, value: Text, source: str) -> None:
         """Set one of longctx's keys to what another trainer's key, `source`, asks for."""
-        if self.has(name) and self.overrides(name, source):
+        if name in self.values and self.overrides(name, source):  # also as null, to unset it
             return
         if self.has(name) and not self.overrides(source, name) and self.values[name] != value:
             self.refuse(source, f"{source} and {name} disagree; remove one")

@@ -169,6 +169,9 @@ def test_lists_and_mixtures_of_datasets(read):
     assert recipe.dataset == [Source(path="a/d", split="one"), Source(path="a/d", split="two", row_share=0.25)]
     assert (recipe.test_split_size, recipe.split_seed) == (100, 3)
 
+    without = read(model | {"dataset_mixture": {"datasets": entries, "test_split_size": 100}}, test_split_size="null")
+    assert without.test_split_size is None
+
     recipe = read(model | {"dataset_mixer": {"a/d": 0.5}, "dataset_splits": ["train_x", "test_x"], "eval_steps": 5})
     assert recipe.dataset == [Source(path="a/d", split="train_x", row_share=0.5)]
     assert recipe.eval_dataset == [Source(path="a/d", split="test_x")]

@@ -84,15 +84,14 @@ def _next_steps(recipe: Recipe, folder: Path, checkpoint: Path | None) -> list[s
         export = ["longctx", "export", str(checkpoint), "--output_dir", str(folder)]
         return ["To write the newest checkpoint's model:", f"  {shlex.join(export)}"] if checkpoint else []
     held_out = as_list(recipe.dataset if recipe.test_split_size else recipe.eval_dataset)
+    purpose = "To evaluate it:" if held_out else "To evaluate its retrieval (add --eval_dataset FILE for a held-out loss):"
     evaluate = shlex.join(["longctx", "eval", str(folder / ownership.RECIPE)])
     if any(isinstance(entry, LoadedSource) for entry in held_out):  # which no command can name
         evaluate += " --eval_dataset FILE"
-    elif not held_out:
-        evaluate += "  # needle retrieval; --eval_dataset FILE adds the held-out loss"
     options = ", trust_remote_code=True" if recipe.trust_remote_code else ""
     return [
         "To load the model:",
         f"  model = transformers.AutoModelForCausalLM.from_pretrained({str(folder / 'final')!r}{options})",
-        "To evaluate it:",
+        purpose,
         f"  {evaluate}",
     ]

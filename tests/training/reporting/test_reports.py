@@ -21,7 +21,7 @@ def test_a_run_ends_with_its_loss_and_with_commands_that_work(keys, capsys):
     assert (result.output_dir / "loss.png").read_bytes().startswith(b"\x89PNG")
     exec(load.strip(), names := {"transformers": transformers})
     assert names["model"].name_or_path == str(result.output_dir / "final")
-    assert main(shlex.split(evaluate, comments=True)[1:]) == 0
+    assert main(shlex.split(evaluate)[1:]) == 0
     assert f"eval_loss {result.metrics[-1]['eval_loss']:.4f}" in capsys.readouterr().out
 
 
