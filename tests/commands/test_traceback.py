@@ -34,7 +34,7 @@ def test_the_traceback_is_shown_only_when_asked_for(tmp_path, monkeypatch, capsy
 
 
 def test_export_takes_the_flag_too(tmp_path, capsys):
-    assert main(["export", str(tmp_path / "nowhere"), "--output_dir", str(tmp_path), "--traceback"]) == 1
+    assert main(["export", str(tmp_path), "--output_dir", str(tmp_path), "--traceback"]) == 1
     assert "in open_checkpoint" in capsys.readouterr().err
 
 
