@@ -225,3 +225,15 @@ def test_bfloat16_keeps_what_five_lora_steps_have_learnt(tmp_path, monkeypatch):
     print(f"of a fall of {fall:.4f}, the export keeps {kept:.0%}, and nearest {(before - loss(exact)) / fall:.0%}")
     assert fall > 0
     assert kept >= 0.9
+
+
+def test_a_new_eos_token_is_exported_and_stops_generation(tmp_path, data, llama):
+    train(tmp_path / "run", model_name_or_path=llama, lora_r=2, add_special_tokens="<end>", eos_token="<end>", **data)
+    for folder in (tmp_path / "run/final", tmp_path / "run/adapter"):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        assert tokenizer.eos_token == "<end>"
+        assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [
+            tokenizer.eos_token_id,
+            2,
+        ]
+    assert json.loads((tmp_path / "run/final/config.json").read_text())["eos_token_id"] == tokenizer.eos_token_id

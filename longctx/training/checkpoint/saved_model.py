@@ -165,13 +165,12 @@ def _exporter_from_record(folder: Path, manifest: files.Manifest, recipe: Recipe
     record, archive = manifest["model"], (folder / MODEL_FILES).read_bytes()
     # The engine matters here only in whether it holds a 4-bit base in 4 bits.
     recipe = dataclasses.replace(recipe, engine="ddp" if record["four_bits"] else "zero2")
-    if base is None:
+    if base is None or base == record["base"]["name"]:
         label = f"the base of {folder}, whose place --model_name_or_path can give:"
         spec = describe_base(Repository.find(**record["base"], label=label), recipe.trust_remote_code)
     else:  # the name that the run was given, which may be an adapter's
-        revision = None if Path(base).expanduser().exists() else manifest["identity"].get("model_revision")
-        given = Recipe(model_name_or_path=base, model_revision=revision, max_length=2)
-        spec = describe_model(dataclasses.replace(given, trust_remote_code=recipe.trust_remote_code))[1]
+        given = Recipe(model_name_or_path=base, max_length=2, trust_remote_code=recipe.trust_remote_code)
+        spec = describe_model(given)[1]
     adapter = record["adapter"] and (spec.adapter or Repository.find(**record["adapter"], label="the adapter"))
     lora, quantizes_experts = trained_lora(archive) if recipe.lora_r else None, record.get("quantizes_experts", False)
     spec = dataclasses.replace(spec, lora=lora, adapter=adapter, quantizes_experts=quantizes_experts)
