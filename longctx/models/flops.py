@@ -1,35 +1,65 @@
-"""The arithmetic that a step needs, for MFU. Recomputation is not counted."""
+"""The arithmetic that a step needs, for MFU and for the plan's step time. Recomputation is not counted."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
 from longctx.hf.mixers.finding import find_mixers
 from longctx.hf.model_info import ModelInfo
+from longctx.models.projections import expert_stacks
+
+
+class Products(NamedTuple):
+    """The FLOPs that one token takes in some matrices."""
+
+    forward: float
+    backward: float
 
 
 class ModelFlops:
     """Called with the lengths of a step's documents, it returns that step's FLOPs.
 
     Attributes:
-        per_token: the FLOPs of the matrices, forward and backward.
-        layers_forward: those of the decoder's matrices in the forward alone, which is what a recompute repeats.
+        dense: the products of the decoder's matrices that every token goes through.
+        experts: those of the experts that a token is routed to, and of their adapters.
+        head: those of the output head.
+        mixers: attention and the other token mixers, which give their own FLOPs.
     """
 
     def __init__(self, info: ModelInfo) -> None:
-        decoder, in_head, experts = info.decoder, set(info.head.parameters()), info.experts_per_token
-        tables = [decoder.get_input_embeddings(), *(m for m in decoder.modules() if isinstance(m, nn.Embedding))]
-        lookups = {p for table in tables for p in table.parameters()}
-        self.per_token = self.layers_forward = 0.0
-        for matrix in {p for p in decoder.parameters() if p not in lookups} | in_head:
-            used = experts / len(matrix) if matrix.ndim == 3 and experts else 1
-            # A frozen matrix needs two products, forward and to its input; one that trains needs a third.
-            self.per_token += matrix.numel() * used * (6 if matrix.requires_grad else 4)
-            self.layers_forward += 0 if matrix in in_head else 2 * matrix.numel() * used
-        self._mixers = find_mixers(info).all
+        shares = _routed_shares(info)
+        self.dense = _products(Counter(weight for weight in _multiplied_weights(info) if weight not in shares))
+        self.experts = _products(shares)
+        self.head = _products(dict.fromkeys(info.head.parameters(), 1))
+        self.mixers = find_mixers(info).all
+        self.per_token = sum(map(sum, (self.dense, self.experts, self.head)))
 
     def __call__(self, lengths: np.ndarray) -> float:
-        return self.per_token * int(lengths.sum()) + self.mixers(lengths)
+        return self.per_token * int(lengths.sum()) + sum(mixer.flops(lengths) for mixer in self.mixers)
 
-    def mixers(self, lengths: np.ndarray) -> float:
-        """Return the FLOPs of attention and the other token mixers."""
-        return sum(mixer.flops(lengths) for mixer in self._mixers)
+
+def _products(uses: Mapping[nn.Parameter, float]) -> Products:
+    """Return the FLOPs of weights that a token uses so often. One that trains has a second product in the backward."""
+    forward = {weight: 2 * weight.numel() * count for weight, count in uses.items()}
+    return Products(sum(forward.values()), sum(flops * (1 + weight.requires_grad) for weight, flops in forward.items()))
+
+
+def _multiplied_weights(info: ModelInfo) -> Iterator[nn.Parameter]:
+    """Yield the decoder's weights without its lookup tables, each as often as layers hold it."""
+    decoder = info.decoder
+    tables = [decoder.get_input_embeddings(), *(m for m in decoder.modules() if isinstance(m, nn.Embedding))]
+    lookups = {weight for table in tables for weight in table.parameters()}
+    return (weight for module in decoder.modules() for weight in module.parameters(False) if weight not in lookups)
+
+
+def _routed_shares(info: ModelInfo) -> dict[nn.Parameter, float]:
+    """Return each weight of the routed experts, with the share of it that one token uses."""
+    shares, chosen = {}, info.experts_per_token
+    for name, stack in expert_stacks(info).items():
+        if chosen and "shared_expert" not in name:
+            experts = info.model.get_submodule(name.rpartition(".")[0])  # with PEFT's wrappers
+            shares |= dict.fromkeys(experts.parameters(), chosen / len(stack))
+    return shares

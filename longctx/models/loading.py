@@ -139,6 +139,7 @@ def patch_for_training(model: TrainableModel, recipe: Recipe, plan: LayerPlan | 
         fp8_attention=recipe.fp8_attention,
         fp8_linear=recipe.fp8_linear,
         attention_backend=recipe.attention_backend,
+        share_prefixes=recipe.share_prefixes,
         plan=plan or LayerPlan(),
     )
     return apply_patch(model, options).train()

@@ -144,7 +144,7 @@ def test_a_step_is_pefts_own_and_so_is_the_export(tmp_path, data, rows, capsys, 
     trained = sum(weight.numel() for weight in stored(tmp_path / "run/adapter").values())
     printed = capsys.readouterr().out
     assert f"RA trains {trained:,} parameters" in printed
-    assert bool(re.search(r"rank \d: .*experts.down_proj", printed)) != ("no adapters (experts)" in printed)
+    assert bool(re.search(r"rank \d: .*experts \(.*down_proj", printed)) != ("no adapters (experts)" in printed)
 
     # From the first step's adapter, whose matrices have all moved, plain PEFT takes the second step.
     assert main(["export", str(tmp_path / "run/checkpoint-1"), "--output_dir", str(tmp_path / "first")]) == 0

@@ -46,6 +46,10 @@ def describe_lora(model: PeftModel) -> list[str]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    """Return names such as `model.layers.3.mlp.up_proj` and its like in 31 more layers as `32 x mlp.up_proj`."""
+    """Return names that recur in each layer once, as in `32 x mlp (up_proj, down_proj)`."""
     within_layer = (re.sub(r"\b\d+\b", "*", re.sub(r"^.*?\.\d+\.", "", name)) for name in names)
-    return ", ".join(f"{count} x {name}" for name, count in Counter(within_layer).items())
+    groups = defaultdict(list)
+    for name, count in Counter(within_layer).items():
+        parent, _, own_name = name.rpartition(".")
+        groups[f"{count} x {parent or 'layer'}"].append(own_name)
+    return ", ".join(f"{group} ({', '.join(own_names)})" for group, own_names in groups.items())

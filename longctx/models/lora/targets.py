@@ -65,12 +65,12 @@ def recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
 
 def checkpoints_lora(model: PreTrainedModel, recipe: Recipe, shapes: Mapping[str, Sequence[int]]) -> LoraConfig:
     """Return PEFT's settings for the adapters that a checkpoint holds, given the shapes of its weights by name."""
-    modules, parameters = [], {}
+    modules, parameters, by_path = [], {}, dict(model.named_modules())
     for name, down in shapes.items():
         if (match := _DOWN_MATRIX.fullmatch(name)) is None:
             continue
         path = stock_name(match[1])
-        if (module := modules_named(model, re.escape(path)).get(path)) is None:
+        if (module := by_path.get(path)) is None:
             raise UserError(f"the checkpoint is of another model: this one has no {path}")
         if _is_layer(module):
             modules.append(path)

@@ -21,10 +21,10 @@ class DdpEngine(Engine):
         gradients = 4.0 * counts.trained - 2 * in_16_bits  # and as much again for the weights that they belong to
         weights = gradients + counts.frozen_bytes(size) + counts.scale_bytes
         casts = 0 if in_16_bits or size == 4 else size * counts.trained_in_layer
-        dequantized = size * counts.four_bit_in_layer
+        saved, stack = size * counts.dequantized_in_layer, size * counts.dequantized_stack
         buckets = gradients if ranks > 1 else 0
-        gpu = Parts(weights, gradients, moment_bytes(recipe) * counts.trained, 2 * casts + dequantized + buckets)
-        return Footprint(gpu, in_step=temporary_bytes(recipe) * counts.trained, layer_casts=casts + dequantized)
+        gpu = Parts(weights, gradients, moment_bytes(recipe) * counts.trained, 2 * casts + saved + stack + buckets)
+        return Footprint(gpu, in_step=temporary_bytes(recipe) * counts.trained, layer_casts=casts + saved)
 
     def _load(self) -> TrainableModel:
         recipe, device = self.recipe, self.distributed.device

@@ -29,10 +29,10 @@ class FsdpEngine(Engine):
     def footprint(cls, recipe: Recipe, model: TrainableModel, counts: ParameterCounts, ranks: int) -> Footprint:
         size, share, trained = torch_dtype(recipe).itemsize, counts.trained_share, counts.trained
         # The outermost unit and two layers are unsharded at once, and one unit's gradient is reduced in float32.
-        layer, dequantized = size * counts.largest_layer, size * counts.four_bit_in_layer
-        if dequantized:  # the layer is then gathered as it is held, and its adapters are cast as they are used
-            layer += 0.5 * counts.four_bit_in_layer - dequantized + 4 * counts.trained_in_layer
-        unsharded = size * counts.outside_layers * (1 + share) + 3 * layer + dequantized
+        layer, saved = float(size * counts.largest_layer), size * counts.dequantized_in_layer
+        if counts.four_bit:  # the layer is then gathered as it is held, and its adapters are cast as they are used
+            layer += (0.5 - size) * counts.four_bit_in_layer + 4 * counts.trained_in_layer
+        unsharded = size * (counts.outside_layers * (1 + share) + counts.dequantized_stack) + 3 * layer + saved
         buffers = unsharded + 4 * max(share * counts.outside_layers, counts.trained_in_layer)
         shards = Parts(
             weights=(4 * trained + counts.frozen_bytes(size)) / ranks,
@@ -40,9 +40,9 @@ class FsdpEngine(Engine):
             optimizer=moment_bytes(recipe) * trained / ranks,
         )
         if _offloads(recipe):
-            return Footprint(Parts(counts.scale_bytes, buffers=buffers), host=shards, layer_casts=dequantized)
+            return Footprint(Parts(counts.scale_bytes, buffers=buffers), host=shards, layer_casts=saved)
         gpu = shards._replace(weights=shards.weights + counts.scale_bytes, buffers=buffers)
-        return Footprint(gpu, in_step=temporary_bytes(recipe) * trained / ranks, layer_casts=dequantized)
+        return Footprint(gpu, in_step=temporary_bytes(recipe) * trained / ranks, layer_casts=saved)
 
     def _load(self) -> TrainableModel:
         recipe, device = self.recipe, self.distributed.device
@@ -122,9 +122,13 @@ class FsdpEngine(Engine):
         fill(self._local_rows(parameter, part))
 
     def _full_weight(self, parameter: nn.Parameter) -> Tensor:
-        shard = parameter.detach().to(self.distributed.device)
-        assert isinstance(shard, DTensor)
-        return shard.full_tensor()
+        # Not DTensor's `full_tensor`, which crashes where gloo ranks share a GPU.
+        local, ranks, rows = self._local(parameter.detach()), self.distributed.world_size, len(parameter)
+        padded = local.new_zeros(ranks, -(-rows // ranks), *local.shape[1:], device=self.distributed.device)
+        own = padded[0].clone()
+        own[: len(local)] = local
+        dist.all_gather(list(padded), own)
+        return padded.flatten(0, 1)[:rows]
 
 
 def _offloads(recipe: Recipe) -> bool:

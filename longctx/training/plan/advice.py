@@ -9,6 +9,7 @@ from torch import nn
 
 from longctx.config import Recipe
 from longctx.errors import UserError
+from longctx.hf.model_info import ModelInfo
 from longctx.memory.capacity import GIB
 from longctx.models.loading import dry_run
 from longctx.models.spec import ModelSpec
@@ -54,6 +55,9 @@ def _remedies(recipe: Recipe, spec: ModelSpec, model: nn.Module, hardware: Hardw
     size, sharing = recipe.per_device_train_batch_size, recipe.sequence_parallel_size
     unsharded = {"engine": "ddp", "offload_optimizer": None, "offload_parameters": None, "deepspeed": None}
     lora = {"lora_r": recipe.lora_r or 16}
+    qlora = lora | {"load_in_4bit": True}
+    smaller_ranks = [rank for rank in (8, 4, 2, 1) if rank < (recipe.lora_expert_r or lora["lora_r"])]
+    smaller_ranks = smaller_ranks if ModelInfo.of(model).experts_per_token and spec.lora is None else []
     more_sharing = [count for count in range(sharing + 1, hardware.ranks + 1) if hardware.ranks % count == 0]
     kinds: list[list[dict[str, Any]]] = [
         [dict.fromkeys(_OVERRIDES)],
@@ -62,7 +66,8 @@ def _remedies(recipe: Recipe, spec: ModelSpec, model: nn.Module, hardware: Hardw
         [{"sequence_parallel_size": count} for count in more_sharing],
         [{"save_final": False}],
         [unsharded | {"optim": "adamw_torch_8bit"}],
-        [lora, unsharded | lora | {"load_in_4bit": True}],
+        [{"lora_expert_r": rank} for rank in smaller_ranks],
+        [lora, qlora, unsharded | qlora, *(qlora | {"lora_expert_r": rank} for rank in smaller_ranks)],
         [
             {"num_processes": hardware.ranks * n, "sequence_parallel_size": sharing * n, "engine": engine}
             for n in (2, 4, 8, 16, 32)
@@ -82,9 +87,8 @@ def _remedies(recipe: Recipe, spec: ModelSpec, model: nn.Module, hardware: Hardw
 def _fits_with(keys: dict[str, Any], recipe: Recipe, spec: ModelSpec, model: nn.Module, hardware: Hardware) -> bool:
     try:
         changed = dataclasses.replace(recipe, **keys)
-        model = (
-            dry_run(changed, spec, check_kernels=False) if keys.keys() & {"lora_r", "load_in_4bit", "engine"} else model
-        )
+        if keys.keys() & {"lora_r", "lora_expert_r", "load_in_4bit", "engine"}:
+            model = dry_run(changed, spec, check_kernels=False)
         return fit(changed, model, hardware._replace(ranks=keys.get("num_processes", hardware.ranks))).fits
     except (UserError, NotImplementedError):  # keys that do not go with the recipe's others
         return False

@@ -9,12 +9,13 @@ from torch import nn
 from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.hf.activations import activation_costs
+from longctx.hf.layers.experts import is_fused_experts
 from longctx.hf.layers.mlp import is_fused_mlp
 from longctx.hf.mixers.finding import find_mixers
 from longctx.hf.model_info import ModelInfo
 from longctx.memory.layer_plan import Costs, LayerPlan, PlanOverrides, choose
 from longctx.models.shrink import dropouts
-from longctx.models.weights.four_bit import four_bit_scale_bytes
+from longctx.training.plan.adapter_costs import dora_layers, with_adapter_costs
 from longctx.training.plan.hardware import Hardware
 from longctx.training.plan.state import State, state_of
 
@@ -64,14 +65,16 @@ def plan_overrides(recipe: Recipe, model: nn.Module) -> PlanOverrides:
     decoder, layers = info.decoder, len(info.layers)
     if (recipe.kept_layers or 0) + (recipe.recomputed_layers or 0) > layers:
         raise UserError(f"kept_layers and recomputed_layers add up to more than the model's {layers} layers")
-    dense = any(map(is_fused_mlp, decoder.modules())) and not info.experts_per_token
-    if not dense and (recipe.mlp_tiles or 1) > 1:
-        raise UserError("mlp_tiles needs a model whose MLPs are SwiGLU or GeGLU, without experts")
+    has_mlps, has_experts = (any(map(is_fused, decoder.modules())) for is_fused in (is_fused_mlp, is_fused_experts))
+    fused = has_experts or (has_mlps and not info.experts_per_token)
+    if not fused and (recipe.mlp_tiles or 1) > 1:
+        raise UserError("mlp_tiles needs a model whose MLPs are SwiGLU or GeGLU, or experts that longctx fuses")
     # What other layers save when they recompute nothing is not known well enough to fill a GPU with.
-    unusual = recipe.lora_dropout or recipe.fp8_linear or four_bit_scale_bytes(model) or dropouts(decoder.config)
-    known = dense and not unusual and not find_mixers(info).recurrent and not find_mixers(info).out_of_reach
+    mixers = find_mixers(info)
+    unusual = recipe.lora_dropout or dora_layers(decoder) or recipe.fp8_linear or dropouts(decoder.config)
+    known = fused and not (unusual or mixers.recurrent or mixers.out_of_reach)
     kept = recipe.kept_layers if known or recipe.kept_layers else 0
-    return PlanOverrides(kept, recipe.offload_activations, recipe.recomputed_layers, recipe.mlp_tiles if dense else 1)
+    return PlanOverrides(kept, recipe.offload_activations, recipe.recomputed_layers, recipe.mlp_tiles if fused else 1)
 
 
 def as_given(overrides: PlanOverrides) -> LayerPlan:
@@ -81,15 +84,15 @@ def as_given(overrides: PlanOverrides) -> LayerPlan:
 
 def _costs(recipe: Recipe, model: nn.Module, state: State, ranks: int) -> Costs:
     info, size = ModelInfo.of(model), 4 if recipe.dtype == "float32" else 2
-    tokens = math.ceil(recipe.per_device_train_batch_size * recipe.max_length / recipe.sequence_parallel_size)
+    tokens = math.ceil(recipe.per_device_train_batch_size * recipe.row_length / recipe.sequence_parallel_size)
     layers, head = info.layers, info.head
     costs = activation_costs(info, layers, tokens, size, any(p.requires_grad for p in head.parameters()))
-    costs = dataclasses.replace(costs, rest=costs.rest + state.layer_casts)
-    if info.experts_per_token and state.layer_casts and recipe.lora_r is None:
-        costs = dataclasses.replace(costs, in_mlp=2 * costs.in_mlp)  # autocast does not reach grouped products
-    if recipe.sequence_parallel_size > 1:  # the ring's float32 sums and visiting keys, or Ulysses' second layout
+    costs = with_adapter_costs(dataclasses.replace(costs, rest=costs.rest + state.layer_casts), info, tokens, size)
+    if recipe.sequence_parallel_size > 1:
+        # The ring's float32 sums and visiting keys, or a second layout of a mixer's inputs and output.
+        exchanged = max(6 * costs.attention, 0.5 * costs.in_attention if find_mixers(info).recurrent else 0)
         costs = dataclasses.replace(
-            costs, in_attention=costs.in_attention + 6 * costs.attention, rest=costs.rest + costs.attention
+            costs, in_attention=costs.in_attention + exchanged, rest=costs.rest + costs.attention
         )
     if recipe.gradient_accumulation_steps == 1 and recipe.engine == "ddp" and ranks == 1 and layers:
         # Gradients then appear as the activations go.

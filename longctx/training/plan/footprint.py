@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from longctx.hf.layers.experts import is_fused_experts
 from longctx.models.weights.four_bit import four_bit_scale_bytes
 
 
@@ -20,6 +21,8 @@ class ParameterCounts(NamedTuple):
     trained_in_layer: int  # the most that train in any one layer
     four_bit: int
     four_bit_in_layer: int
+    dequantized_in_layer: int  # the most that a layer saves dequantized for its backward
+    dequantized_stack: int  # the largest stack of fused experts, which is dequantized for each product and not saved
     scale_bytes: float  # of the 4-bit weights' scales, which no engine shards
 
     @staticmethod
@@ -29,6 +32,7 @@ class ParameterCounts(NamedTuple):
 
         every, scales = set(model.parameters()), four_bit_scale_bytes(model)
         trained = {p for p in every if p.requires_grad}
+        stacks = {p for m in model.modules() if is_fused_experts(m) for p in m.parameters(False) if p in scales}
         return ParameterCounts(
             total=count_values(every),
             trained=count_values(trained),
@@ -37,6 +41,8 @@ class ParameterCounts(NamedTuple):
             trained_in_layer=most_in_a_layer(trained),
             four_bit=count_values(scales),
             four_bit_in_layer=most_in_a_layer(scales),
+            dequantized_in_layer=most_in_a_layer(scales.keys() - stacks),
+            dequantized_stack=max((stack.numel() for stack in stacks), default=0),
             scale_bytes=sum(scales.values()),
         )
 

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from peft import PeftModel
 from torch import nn
 
 from longctx.config import Recipe
@@ -11,16 +12,15 @@ from longctx.memory.capacity import GIB
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.flops import ModelFlops
 from longctx.models.loading import dry_run
+from longctx.models.lora.summary import describe_lora
 from longctx.models.spec import describe_model
 from longctx.training.plan.advice import longest_context, refuse_unless_it_fits
 from longctx.training.plan.fit import Plan, fit
 from longctx.training.plan.footprint import Parts
 from longctx.training.plan.hardware import ASSUMED_GPU, Hardware
+from longctx.training.plan.speed import step_work
 from longctx.training.reporting.metrics import peak_tflops
 from longctx.training.runtime.settings import resolve_recipe
-
-# Shares of the GPU's peak, from the benchmarks on an H100. The first includes all that lies between the products.
-MATRIX_RATE, HOPPER_RATE, TRITON_RATE = 0.60, 0.66, 0.41
 
 
 def show_plan(recipe: Recipe) -> None:
@@ -30,6 +30,8 @@ def show_plan(recipe: Recipe) -> None:
     model = dry_run(recipe, spec, check_kernels=False)
     plan = fit(recipe, model, hardware)
     print(_introduction(recipe, hardware), _table(plan), describe_layers(plan.layers, plan.costs.layers), sep="\n\n")
+    if isinstance(model, PeftModel):
+        print(*describe_lora(model), sep="\n")
     longest = longest_context(recipe, model, hardware)
     proviso = ", given enough host memory" if math.isinf(hardware.host_bytes) else ""
     print(f"The longest context that fits is {longest:,} tokens{proviso}." if longest else "1,024 tokens do not fit.")
@@ -79,15 +81,19 @@ def _speed(recipe: Recipe, model: nn.Module, plan: Plan) -> str:
     if (peak := peak_tflops(name)) is None:
         return f"longctx does not know the peak speed of the {name}, and so gives no step time."
     groups = plan.hardware.ranks // recipe.sequence_parallel_size
-    rows = np.full(recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * groups, recipe.max_length)
+    rows = np.full(recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * groups, recipe.row_length)
     flops, tokens = ModelFlops(ModelInfo.of(model)), int(rows.sum())
-    matrices = tokens * (flops.per_token + flops.layers_forward * (1 - plan.layers.kept / layers))
-    attention = flops.mixers(rows) / 3 * (3.5 + plan.layers.recomputed / layers)  # in forwards
-    rate = HOPPER_RATE if "H100" in name or "H200" in name else TRITON_RATE
+    work = step_work(flops, rows, plan.layers, layers, is_hopper="H100" in name or "H200" in name)
     at_peak = 1e12 * peak * plan.hardware.ranks
-    seconds = (matrices / MATRIX_RATE + attention / rate) / at_peak
-    return (
+    seconds, reference = work.step / at_peak, work.forward / at_peak
+    lines = [
         f"Estimated on the {name}: {seconds:.1f} s a step, {tokens / seconds:,.0f} tokens/s, "
-        f"MFU {flops(rows) / seconds / at_peak:.0%}.\n"
-        "That is for one document a row in bfloat16, with all transfers hidden."
-    )
+        f"MFU {flops(rows) / seconds / at_peak:.0%}.",
+        "That is for one document a row in bfloat16, with all transfers hidden.",
+    ]
+    if recipe.objective == "dpo":
+        lines.append(
+            f"DPO first scores each pair once with the starting model: {reference:.1f} s a step, so "
+            f"{tokens / (seconds + reference):,.0f} tokens/s over one epoch. A pair's prompt counts once."
+        )
+    return "\n".join(lines)

@@ -19,19 +19,26 @@ from longctx.memory import capacity, offload
 from longctx.memory.capacity import GIB
 from longctx.memory.layer_plan import TILES, Costs, LayerPlan, PlanOverrides, choose
 from longctx.models.loading import dry_run, load_model
-from longctx.models.spec import ModelSpec
+from longctx.models.spec import ModelSpec, describe_model
 from longctx.recipe_files import shipped_recipes
 from longctx.training.optimizer import build_optimizer, create_moments
 from longctx.training.plan.fit import fit
 from longctx.training.plan.hardware import Hardware
 from longctx.training.plan.training import TrainingPlan
-from tests.hf.models import tiny_config
+from tests.hf.models import tiny_config, tiny_model
 from tests.training.plan.allocations import Allocations, as_on_an_h100
 from tests.training.runs import flags
 
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 LLAMA_8B = LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32}
+GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+QWEN3_30B = {
+    "model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128, "max_position_embeddings": 40960,
+}  # fmt: skip
+QWEN3_5_35B = {"model_type": "qwen3_5_moe", "text_config": {"max_position_embeddings": 262144}}
 SHAPES = {
+    "gpt-oss": GPT_OSS_20B, "qwen3-30b": QWEN3_30B, "qwen3.5-35b": QWEN3_5_35B,
+    "qwen3.5-9b": {"model_type": "qwen3_5", "text_config": {"max_position_embeddings": 262144}},
     "gemma-4": {
         "model_type": "gemma4_unified_text", "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48,
         "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
@@ -95,10 +102,18 @@ def test_the_peaks_and_speeds_measured_on_an_h100(run, file, keys):
             assert speed == pytest.approx(row["tokens_per_second"], rel=0.05)
 
 
+def test_gpt_oss_fits_512k_tokens_on_one_gpu(run):
+    status, printed = run("plan", shape=GPT_OSS_20B, max_length=2**19, rope_factor=128, lora_r=16, load_in_4bit=True)
+    assert status == 0, printed
+
+
 def test_the_peak_of_a_shallow_model_is_in_the_step_of_8_bit_adamw(run):
     shape = LLAMA_8B | {"num_hidden_layers": 1}
     _, printed = run("plan", shape=shape, max_length=8192, optim="adamw_torch_8bit")
     assert peaks(printed)[0] == pytest.approx(11.12, rel=0.02)  # measured on an H100
+
+
+EXPERTS = {"moe_intermediate_size": 128, "num_experts": 16, "num_experts_per_tok": 4}
 
 
 @pytest.mark.parametrize(
@@ -113,24 +128,26 @@ def test_the_peak_of_a_shallow_model_is_in_the_step_of_8_bit_adamw(run):
             {"lora_r": 2},
             {"attn_pdrop": 0.0, "n_inner": 1024, "intermediate_size": 1024, "num_key_value_heads": 2},
         ),
-        ("qwen3_moe", {"lora_r": 2, "lora_target_modules": "q_proj"}, {"moe_intermediate_size": 512}),
+        ("qwen3_moe", {"lora_r": 2}, EXPERTS),
+        ("qwen3_moe", {"lora_r": 2, "mlp_tiles": 8, "load_in_4bit": True}, EXPERTS),
+        ("qwen3_moe", {"lora_r": 2, "lora_dropout": 0.1}, EXPERTS),
+        ("qwen3_moe", {}, EXPERTS),
+        ("llama", {"lora_r": 2, "kept_layers": 4, "load_in_4bit": True}, {}),
+        ("llama", {"lora_r": 2, "lora_dropout": 0.1}, {}),
+        ("llama", {"lora_r": 2, "use_dora": True}, {}),
     ],
 )
-def test_the_peak_is_that_of_a_steps_allocations(family, keys, shape):
+def test_the_peak_is_that_of_a_steps_allocations(tmp_path, family, keys, shape):
     pytest.importorskip("triton")
     sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = tiny_config(
-        family, **sizes | shape, head_dim=128, num_hidden_layers=4, vocab_size=2048, max_position_embeddings=4096
-    )
-    recipe = Recipe(model_name_or_path="tiny", random_init=True, dtype="bfloat16", engine="ddp", max_length=4096)
-    recipe = dataclasses.replace(recipe, **{"kept_layers": 0} | keys)
-    plan = fit(recipe, dry_run(recipe, ModelSpec(config)), Hardware.of(recipe))
+    sizes |= {"head_dim": 128, "num_hidden_layers": 4, "vocab_size": 2048, "max_position_embeddings": 4096}
+    tiny_model(family, **sizes | shape).save_pretrained(tmp_path)
+    keys = {"dtype": "bfloat16", "engine": "ddp", "max_length": 4096, "kept_layers": 0} | keys
+    recipe, spec = describe_model(Recipe(model_name_or_path=str(tmp_path), **keys))
+    plan = fit(recipe, dry_run(recipe, spec), Hardware.of(recipe))
 
-    model, tokens, allocations = (
-        load_model(recipe, ModelSpec(config), torch.device("cpu"), plan.layers),
-        torch.ones(1, 4096).long(),
-        Allocations(),
-    )
+    model = load_model(recipe, spec, torch.device("cpu"), plan.layers)
+    tokens, allocations = torch.ones(1, 4096).long(), Allocations()
     optimizer = build_optimizer(model, recipe)
     for weight in (p for p in model.parameters() if p.requires_grad and p not in optimizer.state):
         create_moments(optimizer, weight, 1)
@@ -181,6 +198,12 @@ def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
             {"lora_r": 8, "gpu_memory_gib": 20, "max_length": 65536},
             "GPU",
             "--load_in_4bit true",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"shape": QWEN3_30B, "lora_r": 16, "gpu_memory_gib": 22, "max_length": 16384},
+            "GPU",
+            "--load_in_4bit true --lora_expert_r 2",
             marks=pytest.mark.slow,
         ),
         pytest.param({"lora_r": 8, "kept_layers": 20}, "GPU", "--kept_layers null", marks=pytest.mark.slow),

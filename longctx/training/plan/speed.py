@@ -1,0 +1,40 @@
+"""The time that a planned step takes, from its FLOPs and the rates that each kind of work has reached on an H100."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from longctx.hf.mixers.attention import Attention
+from longctx.memory.layer_plan import LayerPlan
+from longctx.models.flops import ModelFlops
+
+# Shares of the GPU's peak. Those of products include all that lies between them, such as norms and routing.
+MATRIX_RATE, EXPERT_RATE, RECURRENCE_RATE = 0.60, 0.33, 0.025
+HOPPER_RATE, TRITON_RATE = 0.66, 0.41  # of attention, by backend
+
+
+class Work(NamedTuple):
+    """The FLOPs that a GPU at its peak would do in the time that a pass takes."""
+
+    forward: float
+    step: float
+
+
+def step_work(flops: ModelFlops, rows: np.ndarray, plan: LayerPlan, layers: int, is_hopper: bool) -> Work:
+    """Return the work of a step on documents of the lengths in `rows`."""
+    tokens, checkpointed = int(rows.sum()), 1 - plan.kept / layers
+    attention = sum(mixer.flops(rows) for mixer in flops.mixers if isinstance(mixer, Attention))
+    recurrences = sum(mixer.flops(rows) for mixer in flops.mixers) - attention
+    # For each kind of work: its rate, its forward, its backward, and how often its forward runs again.
+    kinds = [
+        (MATRIX_RATE, *(tokens * part for part in flops.head), 0),
+        (MATRIX_RATE, *(tokens * part for part in flops.dense), checkpointed),
+        (EXPERT_RATE, *(tokens * part for part in flops.experts), checkpointed * 2 / 3),  # but for their last product
+        (RECURRENCE_RATE, recurrences / 3, 2 * recurrences / 3, checkpointed),
+        # Attention's backward computes the scores again.
+        (HOPPER_RATE if is_hopper else TRITON_RATE, attention / 3, 2.5 * attention / 3, plan.recomputed / layers),
+    ]
+    return Work(
+        forward=sum(forward / rate for rate, forward, _, _ in kinds),
+        step=sum(((1 + again) * forward + backward) / rate for rate, forward, backward, again in kinds),
+    )
