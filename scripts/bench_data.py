@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -84,6 +85,8 @@ def bench_conversation(template: str, turns: int) -> dict[str, Any]:
 
     tokenizer, row = AutoTokenizer.from_pretrained(TOKENIZER), agent_trace(turns)
     tokenizer.chat_template = Path(trl.__file__).with_name("chat_templates").joinpath(f"{template}.jinja").read_text()
+    markup = re.findall(r"<\|\w+\|?>|<\w+\|>", tokenizer.chat_template)  # which the template's own tokenizer has
+    tokenizer.add_tokens(sorted(set(markup)), special_tokens=True)
     encoder = Encoder(tokenizer, len(tokenizer), 2**30, "error")
     ways = {
         "longctx": lambda: list(encoder.encode([Record("-", "-", row)], Source(path="-"), datetime(2026, 1, 1))),

@@ -177,10 +177,11 @@ def _tokenize(
     if not seen:
         raise UserError(f"the dataset is empty: {found.source.path} holds no text")
     if too_long and encoder.overlong == "error":
+        counts_both = encoder.reading.pairs and not encoder.reading.limits_each_side
         raise UserError(
             f"{first_too_long} do not fit in max_length {encoder.max_length}. That goes for {too_long:,} of {seen:,} "
             f"documents, the longest with {longest} tokens; raise max_length, or set overlong to drop or truncate"
-            + ". A pair counts as its prompt and both answers" * encoder.reading.pairs
+            + ". A pair counts as its prompt and both answers" * counts_both
             + ". Earlier turns count with their reasoning, unless reasoning_turns is last" * bool(notes[BRANCHED_TURNS])
         )
     if isinstance(found, Files) and found.empty:

@@ -19,7 +19,7 @@ class Mix:
     """Without weights, the datasets are one pool of documents. With them, each is packed and drawn from by itself."""
 
     def __init__(self, corpora: list[Corpus], recipe: Recipe, use_weights: bool = True) -> None:
-        self.corpora, self._seed = corpora, recipe.order_seed
+        self.corpora, self.row_length, self._seed = corpora, recipe.row_length, recipe.order_seed
         self.lengths = np.concatenate([corpus.lengths for corpus in corpora])
         self.targets = np.concatenate([corpus.targets for corpus in corpora])
         self._is_branched = np.concatenate([corpus.is_branched for corpus in corpora])
@@ -31,7 +31,7 @@ class Mix:
         bounds = itertools.pairwise(self._starts) if weighted else [(0, len(self.lengths))]
         for corpus, (first, end) in zip(corpora, bounds, strict=False):
             lengths = self.lengths[first:end]
-            rows = pack(lengths, recipe.max_length) if recipe.packing else np.flatnonzero(lengths)[:, None].tolist()
+            rows = pack(lengths, recipe.row_length) if recipe.packing else np.flatnonzero(lengths)[:, None].tolist()
             self._pools.append(range(len(self.rows), len(self.rows) + len(rows)))
             self.rows += ([first + document for document in row] for row in rows)
             rows_wanted.append((corpus.source.weight or 1) / (lengths.sum() / len(rows)))  # a weight is about tokens
@@ -114,7 +114,7 @@ def _read(found: list[Found], encoder: Encoder, recipe: Recipe, rows: float) -> 
     total = sum(weight or 1 for weight in weights) if any(weights) else 1  # in one pool, any may have to fill it
     corpora = []
     for one in found:
-        tokens = rows * recipe.max_length * (one.source.weight or 1) / total
+        tokens = rows * recipe.row_length * (one.source.weight or 1) / total
         limit = ReadLimit(min(tokens, one.source.max_tokens or math.inf), math.inf if recipe.packing else rows)
         corpus = Corpus(one, encoder, limit)
         corpus.check(recipe.allow_left_out or ())

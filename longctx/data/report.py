@@ -49,9 +49,9 @@ def show(mix: Mix, encoder: Encoder, held_out: Mix | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack the sample's characters
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    console.print(summary(mix, encoder.max_length))
+    console.print(summary(mix, mix.row_length))
     if held_out:
-        console.print(f"Held out: {summary(held_out, encoder.max_length)}")
+        console.print(f"Held out: {summary(held_out, held_out.row_length)}")
     console.print("", "Documents by length", *_histogram(mix.lengths), sep="\n")
     for corpus in mix.corpora:
         console.print(f"\nThe first {_unit(corpus)} of {corpus.source.path}, with its targets in [[ ]]")

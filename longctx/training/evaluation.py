@@ -73,7 +73,7 @@ def evaluate(recipe: Recipe, flags: Container[str], hooks: ProcessHooks) -> None
             encoder = load_encoder(recipe, spec)
             suite = EvalSuite(recipe, held_out, encoder)
             lines = [f"Evaluating {label}", describe_rope(spec.config.get_text_config())]
-            lines.append(report.summary(suite.mix, recipe.max_length) if suite.mix else None)
+            lines.append(report.summary(suite.mix, recipe.row_length) if suite.mix else None)
             distributed.print(*filter(None, lines))
             about: dict[str, Any] = {"model": label}
             if recipe.objective == "dpo" and suite.mix:

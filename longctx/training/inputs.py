@@ -34,6 +34,7 @@ def reading_of(recipe: Recipe) -> Reading:
         assistant_only=recipe.assistant_only_loss,
         every_turn=recipe.reasoning_turns != "last",
         max_prompt_length=recipe.max_prompt_length,
+        limits_each_side=recipe.max_length_counts == "longer_answer",
     )
 
 

@@ -150,6 +150,8 @@ def test_the_prompt_counts_once_and_answers_are_cut_alike(pairs):
     assert lengths(max_length=10, overlong="truncate") == [6, 6]
     with pytest.raises(UserError, match="no target"):
         lengths(max_length=6, overlong="truncate")
+    each = {"max_length_counts": "longer_answer", "overlong": "truncate"}
+    assert [lengths(max_length=limit, **each) for limit in (10, 8, 5)] == [[10, 7], [8, 7], [5, 5]]
     assert pairs(row, max_prompt_length=2)[0][1] == {
         "input_ids": [6, 7, 20, 21, 22],
         "labels": [-100, -100, 20, 21, 22],

@@ -9,6 +9,7 @@ from longctx.training.checkpoint import format as checkpoint_format
 from longctx.training.checkpoint.compatibility import is_same_run
 from tests.data.fake_hub import SECOND
 from tests.data.loading import lines
+from tests.data.published import answer, tokenizer_for, user
 from tests.tokenizer import byte_tokenizer
 from tests.training.runs import flags, read_metrics, save_model, write_rows
 
@@ -35,6 +36,20 @@ def test_the_same_tokens_have_the_digest_that_the_first_release_gave(load, rows,
     assert load({"a.jsonl": lines(*rows)}, 64, tokenizer=byte_tokenizer(TEMPLATE)).digest().startswith(digest)
 
 
+def test_an_old_run_resumes_without_its_earlier_reasoning(tmp_path):
+    tokenizer, model = tokenizer_for("qwen3"), tmp_path / "m"
+    save_model(model, tokenizer=False, vocab_size=len(tokenizer), max_position_embeddings=512)
+    tokenizer.save_pretrained(model)
+    chats = [[m for n in range(turns) for m in (user(n), answer(n, reasoning_content=f"R{n}"))] for turns in (3, 1, 2)]
+    keys = {"model_name_or_path": model, "dataset": write_rows(tmp_path / "a.jsonl", [{"messages": m} for m in chats])}
+    keys |= {"output_dir": tmp_path / "run", "max_length": 400, "packing": False, "max_runtime": 1e-3}
+    assert main(["train", *flags(**keys, reasoning_turns="last")]) == 0
+    digest = "f0cf46076646c039a4bd3c739e88ceaca93ffccb2335db7dec58417c6f669897"  # as 0.1.0 gave it
+    as_the_first_release_wrote(tmp_path / "run/checkpoint-1", data=digest)
+    assert main(["train", *flags(**keys)]) == main(["train", *flags(**keys)]) == 0
+    assert len(read_metrics(tmp_path / "run")) == 3
+
+
 @pytest.fixture
 def run(tmp_path):
     keys = {"model_name_or_path": save_model(tmp_path / "m"), "output_dir": tmp_path / "run", "max_steps": 3}
@@ -44,10 +59,10 @@ def run(tmp_path):
 def as_the_first_release_wrote(folder, **changes):
     manifest = checkpoint_format.read_manifest(folder)
     now = manifest["identity"]
-    newer = ("data_version", "hub_revisions", "add_tokens", "add_special_tokens")
+    newer = ("data_version", "hub_revisions", "add_tokens", "add_special_tokens", "reasoning_turns")
     then = {name: value for name, value in now.items() if name not in newer} | changes
     checkpoint_format.write_manifest(folder, manifest | {"identity": then})
-    assert is_same_run(then, now)
+    assert is_same_run(then, now | {"reasoning_turns": "last"})
 
 
 def test_an_old_checkpoint_needs_the_flag_only_if_its_tokens_have_changed(run, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Long texts are cut without changing a token, and a message's text never becomes a turn token."""
 
+import copy
 import json
 
 import numpy as np
@@ -10,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from longctx.data import tokenizing
 from longctx.data.report import summary
 from longctx.data.tokenizing import Passage, TextEncoder
-from tests.data.loading import documents, ids, lines, targets, texts
+from tests.data.loading import documents, ids, lines, predictions, sequences, targets, texts
 from tests.data.published import TOOLS, answer, calling, result, source, tokenizer_for, user
 
 SCRIPTS = {
@@ -130,3 +131,15 @@ def test_markup_and_text_rows_keep_their_tokens(load):
     )
     assert ids(mix) == [tokenizer.apply_chat_template(messages).input_ids, tokenizer(FORGERY + "<|eos|>").input_ids]
     assert targets(mix, tokenizer)[0] == f"{content}<|im_end|>"
+
+
+def test_a_trunk_that_is_cut_for_its_branches_keeps_its_tokens(load, tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = source("qwen3")
+    turns = [(user(n), answer(n, content=f"word {FORGERY}", reasoning_content="é 12")) for n in range(3)]
+    messages = [message for turn in turns for message in turn]
+    (whole,) = documents(load({"a.jsonl": lines({"messages": messages})}, 999, tokenizer=tokenizer))
+    each = ({"prompt": messages[:number], "completion": [messages[number]]} for number in (1, 3, 5))
+    rows = documents(load({"a.jsonl": lines(*each)}, 999, tokenizer=tokenizer, reasoning_turns="last"))
+    assert len(whole.branches) == 2
+    assert predictions(sequences(whole)) == predictions(sequences(row)[0] for row in rows)

@@ -7,7 +7,9 @@ which a later branch begins, as a tool call's does in the round of its answer. A
 
 import bisect
 import dataclasses
+import functools
 import itertools
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -51,10 +53,17 @@ class Brancher:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._probed: dict[str, JsonObject | None] = {}
-        added = renderer.template.tokenizer.added_tokens_decoder.values()
-        # A tokenizer splits its text at these before it does anything else.
-        splitting = (token.content for token in added if not (token.lstrip or token.single_word or token.normalized))
-        self._splitting_tokens = any_of(renderer.spelling.reserved.intersection(splitting))
+
+    @functools.cached_property
+    def _splitting_tokens(self) -> re.Pattern[str]:
+        """The turn tokens before which a text can be cut, and tokenized in two parts, without changing a token."""
+        encode = functools.partial(self._renderer.template.tokenizer.encode, add_special_tokens=False)
+
+        def splits(token: str) -> bool:
+            around = itertools.product(("a", "a ", "a\n", token), ("b", " b", "\nb"))
+            return all(encode(left + token + right) == encode(left) + encode(token + right) for left, right in around)
+
+        return any_of(filter(splits, self._renderer.grammar.turn_tokens & self._renderer.spelling.reserved))
 
     def render(self, messages: list[Message], setting: Setting, notes: Notes) -> Passage | Branched:
         """Return prepared messages as a trunk with branches, or as one text if they need none."""

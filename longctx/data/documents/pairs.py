@@ -41,16 +41,14 @@ def pair_document(
     if (surplus := min(chosen.prompt_length, rejected.prompt_length) - (reading.max_prompt_length or whole)) > 0:
         notes[remark("prompts that lose their start to max_prompt_length")] += 1
         chosen, rejected = chosen.part(surplus), rejected.part(surplus)
-    if (length := _length(chosen, rejected, reading)) > max_length:
+    shorter, longer = sorted(len(side.input_ids) for side in (chosen, rejected))
+    length = longer if reading.limits_each_side else _length(chosen, rejected, reading)
+    if length > max_length:
         if not truncate:
             return Fitted(EMPTY, Status.TOO_LONG, length)
-        # The longer answer is cut first, and then both to the same length.
-        shorter, total = (
-            min(len(chosen.input_ids), len(rejected.input_ids)),
-            len(chosen.input_ids) + len(rejected.input_ids),
-        )
-        room = total - (length - max_length)
-        chosen, rejected = (side.part(0, max(room - shorter, room // 2)) for side in (chosen, rejected))
+        room = shorter + longer - (length - max_length)  # the longer answer is cut first, and then both alike
+        limit = max_length if reading.limits_each_side else max(room - shorter, room // 2)
+        chosen, rejected = chosen.part(0, limit), rejected.part(0, limit)
         if not _has_two_answers(chosen, rejected):
             return Fitted(EMPTY, Status.NO_TARGET, whole)
     shared = _shared(chosen, rejected, reading)

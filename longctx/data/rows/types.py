@@ -83,4 +83,5 @@ class Reading(NamedTuple):
     assistant_only: bool = True
     every_turn: bool = True  # reasoning_turns: all
     max_prompt_length: int | None = None
+    limits_each_side: bool = False  # max_length_counts: longer_answer
     shares_prefixes: bool = True  # whether the model can run a branch off a trunk

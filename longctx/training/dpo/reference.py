@@ -24,7 +24,7 @@ from longctx.training.engines import Engine
 
 _SECONDS_BETWEEN_SAVES = 60
 # How far the same model may come out on other hardware or ranks, as a mean over the answers, in nats a token.
-_ROUNDING = {"float32": 1e-3, "bfloat16": 0.05}
+_FLOAT32_ROUNDING, _NARROW_ROUNDING = 1e-3, 0.05
 
 
 class Reference:
@@ -77,13 +77,16 @@ class Reference:
         """
         first = steps[0]
         scores, known = score_answers(engine, first), self._scores(steps.mix, first.documents)
-        if (np.abs(scores - known)[:, :2] / scores[:, 2:]).mean() > _ROUNDING[str(engine.recipe.dtype)]:  # not if NaN
+        recipe = engine.recipe
+        is_narrow = recipe.dtype != "float32" or recipe.fp8_attention or recipe.fp8_linear
+        difference = (np.abs(scores - known)[:, :2] / scores[:, 2:]).mean()  # NaN in a new run
+        if difference > (_NARROW_ROUNDING if is_narrow else _FLOAT32_ROUNDING):
             raise UserError(
-                f"cannot resume: some pairs have no reference yet, and {engine.recipe.model_name_or_path} is no longer "
+                f"cannot resume: some pairs have no reference yet, and {recipe.model_name_or_path} is no longer "
                 "the model that the run started from; restore it, or resume with the same steps and held-out data"
             )
         self._add(steps.mix, first.documents, scores)
-        model = [engine.recipe.model_name_or_path, engine.spec.config.to_json_string(), self._names[steps.mix]]
+        model = [recipe.model_name_or_path, engine.spec.config.to_json_string(), self._names[steps.mix]]
         key = hashlib.sha256(ascii(model).encode() + scores.tobytes()).hexdigest()[:32]
         file, content = cache.root() / "reference" / f"{key}.bin", None
         if engine.distributed.is_main:
