@@ -1,6 +1,7 @@
 """The gated delta rule, KDA and Mamba2's scan. Each returns its output, and the final states if asked for.
 
-An output has the dtype of the values. States are float32, or float64 for such inputs.
+An output has the dtype of the values. States are float32, or float64 for such inputs. With `keep_chunk_states`, the
+kernels save the state at the start of each chunk, which their backward would otherwise compute again.
 """
 
 import functools
@@ -29,7 +30,7 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Run the gated delta rule on q, k [T, Hk, K] and v [T, H, V], with log-decays g and rates beta [T, H].
 
-    States are [sequences, H, K, V]. `keep_chunk_states` saves about four times v's bytes more, for a quicker backward.
+    States are [sequences, H, K, V].
     """
     tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "initial_state": initial_state}
     _check_delta_rule(tensors, k, v, v.shape[:2], boundaries)
@@ -60,7 +61,7 @@ def kda(
 def mamba2_scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, boundaries: Boundaries, *, D: Tensor | None = None,
     dt_bias: Tensor | None = None, dt_softplus: bool = False, dt_limit: tuple[float, float] = (0.0, math.inf),
-    initial_state: Tensor | None = None, return_state: bool = False,
+    initial_state: Tensor | None = None, return_state: bool = False, keep_chunk_states: bool = False,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Run Mamba2's scan on x [T, H, P], with steps dt [T, H], rates A [H], and B, C [T, groups, N].
 
@@ -76,7 +77,11 @@ def mamba2_scan(
     def kernels() -> Scan | str:
         if state_dim > MAX_MAMBA2_STATE_DIM:
             return f"its kernels take states of at most {MAX_MAMBA2_STATE_DIM} dims"
-        return why_no_triton(x.device, x.dtype) or importlib.import_module(f"{__package__}.triton.mamba2").scan
+        if reason := why_no_triton(x.device, x.dtype):
+            return reason
+        from longctx_kernels.recurrent.triton.mamba2 import scan
+
+        return functools.partial(scan, keep_chunk_states=keep_chunk_states)
 
     return _run("Mamba2's scan", kernels, _mamba2_twin, tensors, boundaries, {"return_state": return_state})
 

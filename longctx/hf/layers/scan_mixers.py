@@ -64,7 +64,7 @@ class Mamba2Form:
         out, _ = mamba2_scan(
             values.unflatten(1, (heads, -1)), dt, -widened(module.A_log).exp(), B.unflatten(1, (groups, -1)),
             C.unflatten(1, (groups, -1)), boundaries, D=module.D, dt_bias=module.dt_bias, dt_softplus=True,
-            dt_limit=module.time_step_limit,
+            dt_limit=module.time_step_limit, keep_chunk_states=has_memory_to_spare,
         )  # fmt: skip
         out = module.norm(out.reshape(*x.shape[:-1], inner), gate.unflatten(0, x.shape[:-1]))
         return module.out_proj(out if torch.is_autocast_enabled(x.device.type) else out.to(x.dtype))

@@ -22,8 +22,8 @@ from longctx_kernels.recurrent.convolution import Part
 from longctx_kernels.runtime import as_rows, cdiv, launching_on, next_power_of_2
 
 CHUNK = 64  # tokens
-FORWARD = {"channels": 1024, "num_warps": 4, "ahead": 4}
-BACKWARD = {"channels": 512, "num_warps": 4, "ahead": 4}
+BLOCK = 512  # channels: four for each thread
+TOKENS_AHEAD = 4
 _EPS = tl.constexpr(L2NORM_EPS)
 
 
@@ -36,7 +36,7 @@ class Convolution(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias)
         ctx.settings = boundaries, parts, silu, dilation
         outs = tuple(x.new_empty(len(x), part.channels) for part in parts)
-        _launch(_convolve, FORWARD, x, weight, bias, *ctx.settings, [(out,) for out in outs])
+        _launch(_convolve, x, weight, bias, *ctx.settings, [(out,) for out in outs])
         return outs
 
     @staticmethod
@@ -49,7 +49,7 @@ class Convolution(torch.autograd.Function):
             programs = len(boundaries.chunks(CHUNK).indices) * dilation
             sums = x.new_empty(programs, weight.shape[1] + 1, len(weight), dtype=torch.float32)
         others = [(*as_rows(d_out), dx, sums) for d_out in d_outs]
-        _launch(_convolve_gradients, BACKWARD, x, weight, bias, *ctx.settings, others)
+        _launch(_convolve_gradients, x, weight, bias, *ctx.settings, others)
         if sums is not None:
             totals = sums.sum(0)
             d_weight = totals[:-1].T.contiguous().to(weight.dtype)
@@ -58,21 +58,21 @@ class Convolution(torch.autograd.Function):
 
 
 def _launch(
-    kernel: Any, tuning: dict[str, int], x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Boundaries,
+    kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Boundaries,
     parts: Sequence[Part], silu: bool, dilation: int, others: Sequence[tuple[object, ...]],
 ) -> None:  # fmt: skip
     """Launch the kernel for each part, with that part's tuple of `others` as its last arguments."""
     chunks, first_channel = boundaries.chunks(CHUNK).indices, 0
     inputs = *as_rows(x), weight.T.contiguous(), None if bias is None else bias.contiguous()
     for (channels, l2norm_dim), own in zip(parts, others, strict=True):
-        dim = l2norm_dim or tuning["channels"]  # with no norm, a block of channels counts as one head
+        dim = l2norm_dim or BLOCK  # with no norm, a block of channels counts as one head
         block_dim = next_power_of_2(dim)
-        block_heads = max(tuning["channels"] // block_dim, 1)
+        block_heads = max(BLOCK // block_dim, 1)
         with launching_on(x.device):
             kernel[(len(chunks) * cdiv(channels, dim * block_heads), dilation)](
                 *inputs, boundaries.cu_seqlens, chunks, first_channel, channels, len(weight), dim, block_dim,
-                block_heads, weight.shape[1], dilation, silu, l2norm_dim is not None, CHUNK, tuning["ahead"], *own,
-                num_warps=tuning["num_warps"], enable_fp_fusion=True,
+                block_heads, weight.shape[1], dilation, silu, l2norm_dim is not None, CHUNK, TOKENS_AHEAD, *own,
+                enable_fp_fusion=True,
             )  # fmt: skip
         first_channel += channels
 

@@ -20,11 +20,11 @@ from triton.runtime.errors import OutOfResources
 _USUAL = {"num_warps": 4, "num_stages": 2}
 FASTEST: dict[str, dict[str, int]] = {
     "chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": {"BK": 64, "num_stages": 2},
-    "chunk_gated_delta_rule_fwd_kernel_inter_solve": {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 2},
+    "chunk_gated_delta_rule_fwd_kernel_inter_solve": {"BK": 64, "BV": 64, "num_warps": 2, "num_stages": 3},
     "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 3},
     "chunk_fwd_kernel_o": {"BK": 64, "BV": 64, "num_warps": 4},
     "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 3},
-    "chunk_gated_delta_rule_bwd_kernel_wy_dqkg": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 1},
+    "chunk_gated_delta_rule_bwd_kernel_wy_dqkg": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
     "chunk_kda_fwd_kernel_intra_token_parallel": {"BH": 4, "num_warps": 1},
     "chunk_kda_fwd_kernel_h_o": {"BV": 32, "num_warps": 4, "num_stages": 3},
     "chunk_kda_bwd_kernel_dhu_dv": {"BV": 32, "num_warps": 4, "num_stages": 3},

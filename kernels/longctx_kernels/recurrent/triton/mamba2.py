@@ -20,13 +20,12 @@ from longctx_kernels.runtime import as_rows, cdiv, is_hopper, launching_on, next
 CHUNK = 64
 MAX_HEAD_DIM = 64  # a wider head runs as several, since a state's rows are independent
 MAX_HEADS_PER_PROGRAM = 16  # which share one product of B with C
-STATE_BLOCK = 64
-TUNING = {"states": (4, 3), "output": (4, 2), "x": (4, 2), "bc": (4, 2)}
+STATE_BLOCK = 64  # columns of a state that one program carries
 
 
 def scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, initial_state: Tensor | None,
-    boundaries: Boundaries, return_state: bool,
+    boundaries: Boundaries, return_state: bool, keep_chunk_states: bool = False,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Run the scan, given each token's final `dt` in float32."""
     tokens, heads, dim = x.shape
@@ -40,9 +39,8 @@ def scan(
         initial_state = initial_state.float().contiguous()
     shape = _Shape(heads * pieces, dim // pieces, *B.shape[1:])
     x, B, C = x.flatten(1), B.flatten(1).to(x.dtype), C.flatten(1).to(x.dtype)
-    out, state = _Scan.apply(
-        x, dt.contiguous(), decay.contiguous(), B, C, D.contiguous(), initial_state, boundaries, shape, return_state
-    )
+    tensors = x, dt.contiguous(), decay.contiguous(), B, C, D.contiguous(), initial_state
+    out, state = _Scan.apply(*tensors, boundaries, shape, return_state, keep_chunk_states)
     return out.view(tokens, heads, dim), None if state is None else state.view(len(state), heads, dim, -1)
 
 
@@ -59,11 +57,10 @@ class _Shape(NamedTuple):
     def heads_per_program(self) -> int:
         return max(count for count in range(1, MAX_HEADS_PER_PROGRAM + 1) if self.heads // self.groups % count == 0)
 
-    def options(self, x: Tensor, name: str) -> dict[str, Any]:
+    def options(self, x: Tensor, stages: int) -> dict[str, Any]:
         """Return a launch's options. Loads are pipelined only where shared memory has room for that."""
         has_room = is_hopper(x.device) and x.itemsize == 2 and self.state_dim <= 128 and self.dim <= MAX_HEAD_DIM
-        warps, stages = TUNING[name]
-        return {"num_warps": warps, "num_stages": stages if has_room else 1, "enable_fp_fusion": True}
+        return {"num_stages": stages if has_room else 1, "enable_fp_fusion": True}
 
 
 class _Scan(torch.autograd.Function):
@@ -72,44 +69,45 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, dt: Tensor, decay: Tensor, B: Tensor, C: Tensor, D: Tensor, initial_state: Tensor | None,
-        boundaries: Boundaries, shape: _Shape, return_state: bool,
+        boundaries: Boundaries, shape: _Shape, return_state: bool, keep_chunk_states: bool,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        ctx.save_for_backward(x, dt, decay, B, C, D, initial_state)
         ctx.boundaries, ctx.shape = boundaries, shape
         out, per_program = x.new_empty(x.shape), shape.heads_per_program()
         with launching_on(x.device):
             states, final_state = _carry(x, B, dt, decay, initial_state, return_state, boundaries, shape)
             kernels.mamba2_chunk_scan_output[(len(dt) * shape.heads // per_program,)](
                 *as_rows(x), *as_rows(B), *as_rows(C), dt, decay, D, states, out, boundaries.cu_seqlens,
-                boundaries.chunks(CHUNK).indices, *shape.constants(), per_program, **shape.options(x, "output"),
+                boundaries.chunks(CHUNK).indices, *shape.constants(), per_program, **shape.options(x, stages=3),
             )  # fmt: skip
+        ctx.save_for_backward(x, dt, decay, B, C, D, initial_state, states if keep_chunk_states else None)
         return out, final_state
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, dt, decay, B, C, D, initial_state = ctx.saved_tensors
+        x, dt, decay, B, C, D, initial_state, states = ctx.saved_tensors
         boundaries, shape = ctx.boundaries, ctx.shape
         d_out, d_final_state = (None if t is None else t.contiguous() for t in (d_out, d_final_state))
         dx, d_dt, d_decay, dB, dC = (t.new_empty(t.shape) for t in (x, dt, decay, B, C))
         dD, per_program = dt.new_empty(dt.shape[:2]) if ctx.needs_input_grad[5] else None, shape.heads_per_program()
         common = boundaries.cu_seqlens, boundaries.chunks(CHUNK).indices, *shape.constants()
         with launching_on(x.device):
-            states, _ = _carry(x, B, dt, decay, initial_state, False, boundaries, shape)
+            if states is None:
+                states, _ = _carry(x, B, dt, decay, initial_state, False, boundaries, shape)
             d_states, d_initial = _carry(
                 d_out, C, None, decay, d_final_state, ctx.needs_input_grad[6], boundaries, shape
             )
             kernels.mamba2_chunk_scan_x_gradient[(len(dt) * shape.heads // per_program,)](
                 *as_rows(x), *as_rows(B), *as_rows(C), dt, decay, D, states, d_out, d_states, dx, d_dt, d_decay, dD,
-                *common, per_program, **shape.options(x, "x"),
+                *common, per_program, **shape.options(x, stages=2),
             )  # fmt: skip
             for own, other, partner, carried, result in (d_out, x, B, states, dC), (x, d_out, C, d_states, dB):
                 kernels.mamba2_chunk_scan_bc_gradient[(len(dt) * shape.groups,)](
                     *as_rows(own), *as_rows(other), *as_rows(partner), dt, decay, carried, result, *common,
-                    result is dC, **shape.options(x, "bc"),
+                    result is dC, **shape.options(x, stages=2),
                 )  # fmt: skip
         d_initial = None if d_initial is None else d_initial.view_as(initial_state)
-        return dx, d_dt, d_decay, dB, dC, None if dD is None else dD.sum(0), d_initial, None, None, None
+        return dx, d_dt, d_decay, dB, dC, None if dD is None else dD.sum(0), d_initial, None, None, None, None
 
 
 def _carry(
@@ -124,6 +122,6 @@ def _carry(
     kernels.mamba2_chunk_scan_states[(sequences * shape.heads * cdiv(shape.state_dim, block),)](
         *as_rows(values), *as_rows(keys), dt, decay, first, states, last, boundaries.cu_seqlens,
         boundaries.chunks(CHUNK).offsets, *shape, max(next_power_of_2(shape.dim), 16), block, CHUNK,
-        **shape.options(values, "states"),
+        **shape.options(values, stages=4),
     )  # fmt: skip
     return states, last
