@@ -49,11 +49,16 @@ def convolved_parts(
             return Convolution.apply(x, weight, bias, boundaries, parts, activation is not None, dilation)
         say_once(f"a convolution of more than {MAX_KERNEL_TAPS} taps runs unfused")
     out = _convolution_twin(x, weight, bias, boundaries, dilation)
-    outs = (functional.silu(out) if activation else out).split([part.channels for part in parts], 1)
-    return tuple(
-        (out if dim is None else l2_normalised(out.unflatten(1, (-1, dim))).flatten(1)).to(x.dtype)
-        for out, (_, dim) in zip(outs, parts, strict=True)
-    )
+    return tuple(part.to(x.dtype) for part in split_into_parts(functional.silu(out) if activation else out, parts))
+
+
+def split_into_parts(out: Tensor, parts: Sequence[Part]) -> list[Tensor]:
+    """Return the parts of a convolution's whole output, each normalised if it asks for that."""
+    splits = out.split([part.channels for part in parts], 1)
+    return [
+        x if dim is None else l2_normalised(x.unflatten(1, (-1, dim))).flatten(1)
+        for x, (_, dim) in zip(splits, parts, strict=True)
+    ]
 
 
 def _convolution_twin(x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Boundaries, dilation: int) -> Tensor:

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from longctx._compat.torch import buffer_slots, child_slots, has_hooks, parameter_slots, shallow_copy
 from longctx.hf.implicit_state import current_batch, current_layer
 from longctx.hf.layers.probing import agrees
-from longctx.hf.layers.scan_mixers import DeltaRuleForm, Form, Mamba2Form
+from longctx.hf.layers.scan_mixers import (
+    DeltaRuleForm,
+    Form,
+    InterleavedProjections,
+    Mamba2Form,
+    Projections,
+    SeparateProjections,
+)
 from longctx.hf.mixers.recurrent.replacing import with_pytorch_functions
 from longctx.hf.overrides import Forward, has_own_forward
 from longctx_kernels.recurrent import Boundaries
@@ -41,18 +48,18 @@ _verdicts: dict[tuple[object, ...], Form | None] = {}
 
 @dataclass(frozen=True)
 class FusedScanMixer:
-    """Runs `form` on a plain packed or padded batch. Any other call takes the module's own forward."""
+    """Runs `form`, but for a call with a cache, which takes the module's own forward."""
 
     form: Form
 
     def __call__(self, module: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
         batch, x = current_batch(), args[0] if args else kwargs.get("hidden_states")
-        boundaries = None if batch is None or batch.recurrence is None else batch.recurrence.boundaries
-        if boundaries is None or x is None or _must_be_called(module):
+        if batch is None or batch.recurrence is None or x is None or _must_be_called(module):
             return stock(*args, **kwargs)
         # A layer that is recomputed holds what it saves only during its own backward. Tiles mean that memory is short.
         layer = current_layer()
-        return self.form(module, x, boundaries, layer is not None and layer.mlp_tiles == 1)
+        keep_chunk_states = layer is not None and layer.mlp_tiles == 1
+        return self.form(module, x, batch.recurrence.boundaries or batch.recurrence, keep_chunk_states)
 
 
 def as_scan_mixer(module: nn.Module) -> FusedScanMixer | None:
@@ -107,14 +114,16 @@ def _likely_forms(module: nn.Module) -> Iterator[Form]:
     children, paths = set(child_slots(module)) - {"act"}, dict(module.named_modules()).keys()
     if children == _MAMBA2_CHILDREN:
         yield Mamba2Form()
-    key_dim = next((name for name in _KEY_DIMS if hasattr(module, name)), None)
-    for qkv, gate, beta, (decay, owner), norm, out in itertools.product(
-        _QKV, _OUTPUT_GATES, _BETAS, _DECAYS, _NORMS, _OUTS
-    ):
-        used = {*qkv, *gate, beta, *decay, norm, out, "conv1d"}
-        if key_dim and used <= paths and {path.split(".")[0] for path in used} == children:
-            for beta_scale in 1.0, 2.0:  # twice, so that a state's eigenvalues can be negative
-                yield DeltaRuleForm(qkv, gate, beta, beta_scale, decay, owner, norm, out, key_dim)
+    if (key_dim := next((name for name in _KEY_DIMS if hasattr(module, name)), None)) is None:
+        return
+    inputs: list[tuple[Projections, str | None]] = [(InterleavedProjections(), "")]
+    for qkv, gate, beta, (decay, owner) in itertools.product(_QKV, _OUTPUT_GATES, _BETAS, _DECAYS):
+        inputs.append((SeparateProjections(qkv, gate, beta, decay), owner))
+    for (projections, owner), norm, out in itertools.product(inputs, _NORMS, _OUTS):
+        used = projections.paths() | {norm, out, "conv1d"}
+        if used <= paths and {path.split(".")[0] for path in used} == children:
+            for beta_scale in 1.0, 2.0:  # the latter lets a state's eigenvalues be negative
+                yield DeltaRuleForm(projections, owner, beta_scale, norm, out, key_dim)
 
 
 def _miniature(module: Any, name: str = "") -> Any:

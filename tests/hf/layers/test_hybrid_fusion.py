@@ -41,7 +41,7 @@ def assert_exact(make):
     return model
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "olmo_hybrid", "kimi_linear", "nemotron_h", "bamba"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "olmo_hybrid", "kimi_linear", "nemotron_h", "bamba"])
 def test_mixers_run_whole(family, whole_mixers):
     assert mixer_of(assert_exact(lambda: tiny_family(family))) in whole_mixers
 

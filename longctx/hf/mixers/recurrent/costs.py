@@ -50,10 +50,15 @@ class Recurrent(TokenMixer):
         channels, width, state = self.channels, self.width, self.width * self.state_size
         if self.name == CONVOLUTION:
             return Activations(rest=6 * channels, in_attention=10 * channels, around_mlp=6 * channels)
-        saved = 2 * channels + 4 * width  # both sides of the convolution; the gate, and the output before and after it
-        working = 2 * channels + 6 * width + 2 * state / _CHUNK
-        if self.name == KDA:  # a decay for each channel, in float32
-            saved, working = saved + 6 * width, working + 8 * width
+        # Both sides of the convolution; the output gate, and the output before and after it.
+        saved, chunk_states = 2 * channels + 3 * width, state / _CHUNK
         if self.name == MAMBA:  # transformers' loop holds several float32 states for every token
-            saved, working = saved + 10 * state, working + 6 * state
-        return Activations(rest=saved, in_attention=saved + working, around_mlp=saved)
+            saved += 7 * width + 10 * state
+            return Activations(rest=saved, in_attention=saved + 2 * channels + 6 * state, around_mlp=saved)
+        # Each kind's further saved values, the peak of its backward beyond those, and what it keeps only without tiles.
+        more, working, spare = {
+            MAMBA2: (0, channels, chunk_states),
+            KDA: (2 * width, 12 * width, 0),  # a decay for each channel, and gradients in float32
+        }.get(self.name, (width / 2, 7 * width, 2 * width + chunk_states))
+        saved += more
+        return Activations(rest=saved, in_attention=saved + working + 2 * chunk_states, around_mlp=saved, in_mlp=spare)
