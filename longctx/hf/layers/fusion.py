@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from longctx.hf.layers import experts, gated_attention, gated_norm, mlp, norm, rope, scan_mixer_rule
+from longctx.hf.layers import experts, gated_attention, gated_norm, mlp, norm, rope, sandwich, scan_mixer_rule
 from longctx.hf.model_info import LayerShape
 from longctx.hf.overrides import Forward, has_own_forward, override
 from longctx.memory.layer_plan import Activations
@@ -27,7 +27,7 @@ RULES = (
     FusionRule(mlp.as_mlp, mlp.activations),
     FusionRule(experts.as_experts, experts.activations),
     FusionRule(experts.as_expert_lora),
-    FusionRule(norm.as_sandwich_layer),
+    FusionRule(sandwich.as_sandwich_layer),
     FusionRule(gated_norm.as_gated_norm),
     FusionRule(scan_mixer_rule.as_scan_mixer),
     FusionRule(gated_attention.as_gated_attention, gated_attention.activations),

@@ -1,8 +1,6 @@
-"""Fused RMSNorm, alone and with the residual connection that follows it in Gemma's layers."""
+"""Fused RMSNorm, alone and with a residual connection that follows it."""
 
-import functools
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +10,9 @@ from torch import Tensor, nn
 from longctx._compat.torch import buffer_slots, child_slots, parameter_slots, shallow_copy
 from longctx.hf.layers.probing import agrees
 from longctx.hf.model_info import LayerShape
-from longctx.hf.overrides import Forward, by_name, sole_replacement, under_decorators
+from longctx.hf.overrides import Forward, sole_replacement
 from longctx.memory.layer_plan import Activations
 from longctx_kernels.layers import pointwise
-from longctx_kernels.runtime import launch_bound
-
-_POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
-_SANDWICH = {"input_layernorm", "self_attn", "pre_feedforward_layernorm", "mlp", *_POST_NORMS}
 
 
 @dataclass(frozen=True)
@@ -74,75 +68,7 @@ def activations(layer: nn.Module, shape: LayerShape) -> Activations:
     return Activations(rest=width, in_attention=width, around_mlp=width)
 
 
-@dataclass(frozen=True)
-class FusedSandwichLayer:
-    """The forward of a decoder layer with a norm before and after both its attention and its MLP.
-
-    Each norm after a block also adds the residual, and the last multiplies by the layer's scalar if it has one.
-    """
-
-    passed_on: frozenset[str]  # the named arguments that go to attention
-    unused: frozenset[str]
-
-    def __call__(self, layer: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
-        forward = under_decorators(type(layer).forward, self._in_place_of)
-        return stock(*args, **kwargs) if forward is None else forward(layer, *args, **kwargs)
-
-    def _in_place_of(self, undecorated: Forward) -> Forward:
-        return functools.wraps(undecorated)(functools.partial(self._forward, undecorated))
-
-    def _forward(self, undecorated: Forward, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        if not args or launch_bound(args[0]) or args[0].dtype == torch.float16:  # some layers clamp float16
-            return undecorated(layer, *args, **kwargs)
-        arguments = by_name(layer, args, kwargs)
-        if not self.passed_on <= arguments.keys():
-            return undecorated(layer, *args, **kwargs)
-        return self.run(layer, **{name: value for name, value in arguments.items() if name not in self.unused})
-
-    @staticmethod
-    def run(layer: Any, hidden_states: Tensor, **for_attention: Any) -> Tensor:
-        attended, _ = layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), **for_attention)
-        hidden_states = _add_norm(hidden_states, layer.post_attention_layernorm, attended, None)
-        del attended
-        transformed = layer.mlp(layer.pre_feedforward_layernorm(hidden_states))
-        scalar = next(iter(buffer_slots(layer).values()), None)
-        return _add_norm(hidden_states, layer.post_feedforward_layernorm, transformed, scalar)
-
-
-def as_sandwich_layer(layer: nn.Module) -> FusedSandwichLayer | None:
-    """Return the fused forward for `layer`, if it is such a layer and does nothing else."""
-    if set(child_slots(layer)) != _SANDWICH or parameter_slots(layer) or len(buffer_slots(layer)) > 1:
-        return None
-    first, *named = (p.name for p in inspect.signature(layer.forward).parameters.values() if p.kind != p.VAR_KEYWORD)
-    if first != "hidden_states" or any(
-        buffer is None or buffer.shape != (1,) for buffer in buffer_slots(layer).values()
-    ):
-        return None
-    received: dict[str, object] = {}
-
-    def attention(hidden_states: Tensor, **arguments: object) -> tuple[Tensor, None]:
-        received.update(arguments)
-        return hidden_states.sin(), None
-
-    def block() -> Callable[[Tensor], Tensor]:
-        weight = torch.randn(8)
-        return lambda x: (x * weight).roll(1, -1) + 1
-
-    blocks = {name: block() for name in sorted(_SANDWICH)} | {"self_attn": attention}
-    scalars = dict.fromkeys(buffer_slots(layer), torch.tensor([0.3]))
-    probe = shallow_copy(layer, children=blocks, buffers=scalars)
-    vars(probe).update(gradient_checkpointing=False, training=True)  # so that any dropout shows
-    x = torch.randn(1, 3, 8) * torch.tensor([[1.0], [100.0], [1e6]])  # large values reveal a clamp
-    expected, markers = FusedSandwichLayer.run(probe, x), {name: object() for name in [*named, "another_keyword"]}
-    for arguments in (dict.fromkeys(markers), markers):
-        if not agrees(lambda given=arguments: probe.forward(x.clone(), **given), expected):  # type: ignore[misc]
-            return None
-    if "another_keyword" not in received or not received.items() <= markers.items():
-        return None
-    return FusedSandwichLayer(frozenset(named) & frozenset(received), frozenset(named) - frozenset(received))
-
-
-def _add_norm(residual: Tensor, norm: Any, x: Tensor, scalar: Tensor | None) -> Tensor:
+def add_norm(residual: Tensor, norm: Any, x: Tensor, scalar: Tensor | None = None) -> Tensor:
     """Return `(residual + norm(x)) * scalar`, in one kernel unless a hook or a wrapper needs to see the norm run."""
     fused = sole_replacement(norm) if isinstance(norm, nn.Module) else None
     alike = (residual.dtype, residual.device) == (x.dtype, x.device) and (scalar is None or not scalar.requires_grad)

@@ -4,7 +4,7 @@ from peft import LoraConfig, get_peft_model
 from transformers.models.llama import modeling_llama
 
 import longctx
-from longctx.hf.layers.norm import as_sandwich_layer
+from longctx.hf.layers.sandwich import as_sandwich_layer
 from longctx_kernels.layers import pointwise
 from tests.hf.models import assert_same_gradients, each_alone, random_documents, tiny_model
 
@@ -64,7 +64,12 @@ def fused_residuals(monkeypatch):
     [
         ("gemma4", {}, [False, True] * 2),
         ("gemma3", {}, [False] * 4),
-        ("gemma4", {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 97}, []),  # the layer does more
+        ("gemma4", {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 97}, [False, False, True] * 2),
+        (
+            "gemma4",
+            {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8},
+            [False, False, True] * 2,
+        ),
         ("olmo2", {}, []),
     ],
 )
