@@ -10,7 +10,8 @@ Within a chunk that is a few products. A run of chunks is checkpointed, so memor
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def scan(
     inputs.append(parts(initial_state, [sum(chunk.opens for chunk in run) for run in runs]))
     state, outs, final_states = None, [], []
     for run, *arguments in zip(runs, *inputs, strict=True):
-        step = functools.partial(_run_of_chunks, run, size, scale, l2norm, return_state)
+        step: Callable[..., Any] = functools.partial(_run_of_chunks, run, size, scale, l2norm, return_state)
         if len(runs) > 1 and torch.is_grad_enabled():
             step = functools.partial(checkpoint, step, use_reentrant=False, preserve_rng_state=False)
         with torch.autocast(v.device.type, enabled=False):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from longctx.hf.layers import experts, gated_attention, gated_norm, mlp, norm, rope, sandwich, scan_mixer_rule
+from longctx.hf.layers import experts, mlp, norm, rope, sandwich
+from longctx.hf.layers.hybrid import gated_attention, gated_norm, mixer
 from longctx.hf.model_info import LayerShape
 from longctx.hf.overrides import Forward, has_own_forward, override
 from longctx.memory.layer_plan import Activations
@@ -29,7 +30,7 @@ RULES = (
     FusionRule(experts.as_expert_lora),
     FusionRule(sandwich.as_sandwich_layer),
     FusionRule(gated_norm.as_gated_norm),
-    FusionRule(scan_mixer_rule.as_scan_mixer),
+    FusionRule(mixer.as_scan_mixer),
     FusionRule(gated_attention.as_gated_attention, gated_attention.activations),
     FusionRule(rope.with_fused_rope),
 )

@@ -55,7 +55,7 @@ def epsilon_of(module: nn.Module) -> float | None:
 
 def weight_width(norm: Any) -> int | None:
     """Return the length of a norm's weight, if that is a vector which the kernels can hold."""
-    shape = () if norm.weight is None else getattr(norm.weight, "ds_shape", norm.weight.shape)  # ZeRO-3 empties it
+    shape: Any = () if norm.weight is None else getattr(norm.weight, "ds_shape", norm.weight.shape)  # ZeRO-3 empties it
     return shape[0] if len(shape) == 1 and shape[0] <= 2**15 else None
 
 

@@ -6,11 +6,12 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import longctx
-from longctx.hf.layers import lora, scan_mixers
-from longctx.hf.layers.gated_attention import as_gated_attention
-from longctx.hf.layers.gated_norm import as_gated_norm
+from longctx.hf.layers import lora
+from longctx.hf.layers.hybrid import forms
+from longctx.hf.layers.hybrid.gated_attention import as_gated_attention
+from longctx.hf.layers.hybrid.gated_norm import as_gated_norm
+from longctx.hf.layers.hybrid.mixer import as_scan_mixer
 from longctx.hf.layers.mlp import is_fused_mlp
-from longctx.hf.layers.scan_mixer_rule import as_scan_mixer
 from longctx_kernels.layers.grouped_norm import NormForm
 from tests.hf.families import tiny_family
 from tests.hf.models import assert_same_step, each_alone, gradients, packed, random_documents
@@ -27,8 +28,8 @@ def mixer_of(model):
 @pytest.fixture
 def whole_mixers(monkeypatch):
     """A list that gains each mixer whose whole forward runs fused."""
-    ran, convolved = [], scan_mixers._convolved
-    monkeypatch.setattr(scan_mixers, "_convolved", lambda module, *args: ran.append(module) or convolved(module, *args))
+    ran, convolved = [], forms._convolved
+    monkeypatch.setattr(forms, "_convolved", lambda module, *args: ran.append(module) or convolved(module, *args))
     return ran
 
 

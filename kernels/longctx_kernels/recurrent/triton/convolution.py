@@ -4,7 +4,9 @@ A program takes one chunk of one sequence and a block of channels. It walks alon
 in registers, so each is read once, and loads `AHEAD` tokens at a time to keep memory busy. With dilation d, the d
 interleaved strands of a chunk are separate programs.
 """
-# ruff: noqa: RUF005  (Triton cannot unpack a tuple into another)
+# Within a kernel a tuple grows by addition: Triton can neither unpack it into another nor annotate it.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +38,7 @@ class Convolution(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias)
         ctx.settings = boundaries, parts, silu, dilation
         outs = tuple(x.new_empty(len(x), part.channels) for part in parts)
-        _launch(_convolve, x, weight, bias, *ctx.settings, [(out,) for out in outs])
+        _launch(_convolve, x, weight, bias, [(out,) for out in outs], *ctx.settings)
         return outs
 
     @staticmethod
@@ -49,7 +51,7 @@ class Convolution(torch.autograd.Function):
             programs = len(boundaries.chunks(CHUNK).indices) * dilation
             sums = x.new_empty(programs, weight.shape[1] + 1, len(weight), dtype=torch.float32)
         others = [(*as_rows(d_out), dx, sums) for d_out in d_outs]
-        _launch(_convolve_gradients, x, weight, bias, *ctx.settings, others)
+        _launch(_convolve_gradients, x, weight, bias, others, *ctx.settings)
         if sums is not None:
             totals = sums.sum(0)
             d_weight = totals[:-1].T.contiguous().to(weight.dtype)
@@ -58,8 +60,8 @@ class Convolution(torch.autograd.Function):
 
 
 def _launch(
-    kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Boundaries,
-    parts: Sequence[Part], silu: bool, dilation: int, others: Sequence[tuple[object, ...]],
+    kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None, others: Sequence[tuple[object, ...]],
+    boundaries: Boundaries, parts: Sequence[Part], silu: bool, dilation: int,
 ) -> None:  # fmt: skip
     """Launch the kernel for each part, with that part's tuple of `others` as its last arguments."""
     chunks, first_channel = boundaries.chunks(CHUNK).indices, 0

@@ -1,4 +1,4 @@
-"""Recognising a mixer that `scan_mixers.py` can run whole, by running its own forward beside each likely form."""
+"""Recognising a mixer that `forms.py` can run whole, by running its own forward beside each likely form."""
 
 import functools
 import itertools
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from longctx._compat.torch import buffer_slots, child_slots, has_hooks, parameter_slots, shallow_copy
 from longctx.hf.implicit_state import current_batch, current_layer
-from longctx.hf.layers.probing import agrees
-from longctx.hf.layers.scan_mixers import (
+from longctx.hf.layers.hybrid.forms import (
     DeltaRuleForm,
     Form,
     InterleavedProjections,
@@ -20,6 +19,7 @@ from longctx.hf.layers.scan_mixers import (
     Projections,
     SeparateProjections,
 )
+from longctx.hf.layers.probing import agrees
 from longctx.hf.mixers.recurrent.replacing import with_pytorch_functions
 from longctx.hf.overrides import Forward, has_own_forward
 from longctx_kernels.recurrent import Boundaries

@@ -60,7 +60,8 @@ def as_gated_attention(module: nn.Module) -> Forward | None:
     interface = SimpleNamespace(get_interface=lambda *_: attention)
     forward = copy_function(stock, stock.__globals__ | {_INTERFACE: interface}, stock.__closure__)
     x = torch.randn(1, 3, 8) * torch.tensor([[1.0], [10.0], [1000.0]])  # large values reveal a clamp
-    arguments = dict(zip(_USED, (x, tuple(torch.randn(2, 1, 3, 4)), object()), strict=True), another_keyword=object())
+    arguments: dict[str, Any] = {"hidden_states": x, "position_embeddings": tuple(torch.randn(2, 1, 3, 4))}
+    arguments |= {"attention_mask": object(), "another_keyword": object()}
     expected, _ = _gated_attention(attention, probe, **arguments)
     return _forward if agrees(lambda: forward(probe, **arguments)[0], expected) and calls[0] == calls[-1] else None
 

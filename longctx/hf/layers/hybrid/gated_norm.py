@@ -36,13 +36,14 @@ def as_gated_norm(module: nn.Module) -> FusedGatedNorm | None:
         return None
     if len(inspect.signature(module.forward).parameters) != 2 or (width := weight_width(module)) is None:
         return None
-    probe = shallow_copy(module, parameters={"weight": torch.randn(width)}).train()
+    weight = torch.randn(width)
+    probe = shallow_copy(module, parameters={"weight": weight}).train()
     x = torch.randn(2, 2, width) * torch.tensor([[eps**0.5], [100.0]])
     gate = torch.randn(2, 2, width) * torch.tensor([[[1.0]], [[30.0]]])  # large values reveal a clamp
     # If it has groups, some attribute holds their count or their size.
     divisors = [value for value in vars(module).values() if type(value) is int and value > 0 and width % value == 0]
     counts = sorted({1, *divisors, *(width // divisor for divisor in divisors)})
     for form in itertools.product([eps], counts, (0.0, 1.0), ("silu", "sigmoid"), (False, True)):
-        if agrees(lambda: probe.forward(x, gate), gated_norm_twin(x, gate, probe.weight, NormForm._make(form))):
+        if agrees(lambda: probe.forward(x, gate), gated_norm_twin(x, gate, weight, NormForm._make(form))):
             return FusedGatedNorm(NormForm._make(form))
     return None

@@ -1,7 +1,7 @@
 """The whole forward of a mixer that is a convolution, a scan and a gated norm, with no copy between those kernels.
 
 Models differ in the names of their projections, and in little else. A form says which of a module's children play
-which part. `scan_mixer_rule.py` finds the form that agrees with a module's own forward.
+which part. `mixer.py` finds the form that agrees with a module's own forward.
 """
 
 import functools
