@@ -121,7 +121,13 @@ class TrainerSteps:
     ) -> Any:
         if self._accelerator.num_processes == 1 or not isinstance(trainer.accelerator, GroupAccelerator):
             return stock(model, inputs, *args, **kwargs)
-        weight = self._loss_weight(inputs, is_counted=kwargs.get("num_items_in_batch") is not None)
+        items = kwargs.get("num_items_in_batch")
+        weight = self._loss_weight(inputs, is_counted=items is not None)
+        if items is not None and type(trainer).compute_loss is Trainer.compute_loss and not trainer.compute_loss_func:
+            # Trainer multiplies the model's loss by the number of groups, a router's loss included. Dividing both the
+            # count and the result by that number leaves the cross-entropy as it is, and averages the router's loss.
+            groups = trainer.accelerator.groups_with_rows or self._accelerator.num_processes
+            kwargs["num_items_in_batch"], weight = items / groups, weight / groups
         result = stock(model, inputs, *args, **kwargs)
         return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
 

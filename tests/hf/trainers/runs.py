@@ -26,7 +26,8 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import longctx
 from longctx._compat.accelerate import reset_state
-from tests.hf.models import assert_same_gradients, packed, tiny_model
+from tests.hf.families import tiny_family
+from tests.hf.models import FAMILIES, assert_same_gradients, packed, tiny_model
 from tests.hf.trainers.engines import engine_settings
 from tests.tokenizer import character_tokenizer
 
@@ -114,7 +115,7 @@ def lora_config():
 
 def save_base(case, folder):
     """TRL loads a reference model from the folder that the model came from."""
-    tiny_model(case.family, **case.config).save_pretrained(folder)
+    (tiny_model if case.family in FAMILIES else tiny_family)(case.family, **case.config).save_pretrained(folder)
     return folder
 
 

@@ -42,6 +42,12 @@ def checksum(prediction):
     return {"checksum": float(by_row @ np.arange(1, len(by_row) + 1)), "rows": len(by_row)}
 
 
+def same_rows(rows):
+    """A collator with which a router's loss does not depend on how a batch is divided."""
+    tokens = torch.arange(3, 20).repeat(len(rows), 1)
+    return {"input_ids": tokens, "labels": tokens}
+
+
 class TrainerWithOwnLoss(Trainer):
     """A loss from the logits, normalized over all processes by hand."""
 
@@ -151,6 +157,7 @@ def test_two_ranks_that_share_each_batch(tmp_path):
 def test_two_groups_of_two_ranks(tmp_path):
     cases = [
         Case("Trainer", COUNTING, {"compute_metrics": checksum}, lora=True),
+        Case("Trainer", keywords={"data_collator": same_rows}, family="qwen3_moe", config=ROUTED, rows=5),
         Case("SFT", packs=True, rows=11, evaluation_rows=5),
         Case("DPO", rows=11, evaluation_rows=5),
         Case("KTO", rows=11, evaluation_rows=5),
@@ -194,6 +201,13 @@ def test_further_settings(tmp_path, ranks, size):
         Case("GRPO", {"num_iterations": 2, "gradient_accumulation_steps": 1}, lora=True, **GRPO_IN_GROUPS),
     ]
     check(cases, ranks, size, tmp_path)
+
+
+@pytest.mark.slow
+def test_hybrids(tmp_path):
+    small = {"family": "qwen3_5_text", "rows": 5, "evaluation_rows": 2}
+    cases = [Case("SFT", packs=True, **small), Case("GRPO", **small)]
+    check(cases + [Case("DPO", engine=engine, **small) for engine in ("ddp", "fsdp", "zero3")], 2, 2, tmp_path)
 
 
 @pytest.mark.gpu
