@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from datasets import Dataset
+from peft import LoraConfig
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -12,13 +14,17 @@ from transformers import (
 
 pytest.importorskip("trl")
 
+import trl
+
 import longctx
 from longctx.hf.patch import options_of
 from tests.hf.models import tiny_model
 from tests.hf.trainers.runs import (
+    SETTINGS,
     Case,
     assert_same_run,
     build,
+    finish,
     fresh_accelerate,
     run,
     run_stock,
@@ -70,6 +76,21 @@ def test_trl_trains_a_patched_model_as_a_stock_one(tmp_path, base, name, how):
         got = train(patch_model=longctx.patch) if how == "patch" else train(prepare=longctx.patch_trainer)
     assert forwards
     assert_same_run(got, want)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_dpo_on_a_published_chat_model(tmp_path):
+    def train(prepare):
+        question = [{"role": "user", "content": "Name the capital of France, in one short sentence."}]
+        answers = ([{"role": "assistant", "content": text}] for text in ("It is Paris.", "I think that it is Lyon."))
+        rows = Dataset.from_list([dict(zip(("prompt", "chosen", "rejected"), (question, *answers), strict=True))])
+        arguments = trl.DPOConfig(str(tmp_path), **SETTINGS | {"learning_rate": 1e-4})
+        data = {"train_dataset": rows, "eval_dataset": rows, "peft_config": LoraConfig(target_modules="all-linear")}
+        trainer = trl.DPOTrainer("HuggingFaceTB/SmolLM2-135M-Instruct", args=arguments, **data)
+        return finish(prepare(trainer), unlike_logs=("accuracies",))
+
+    assert_same_run(train(longctx.patch_trainer), train(lambda trainer: trainer))
 
 
 def left_padding(rows):

@@ -205,7 +205,8 @@ def test_further_settings(tmp_path, ranks, size):
 
 @pytest.mark.slow
 def test_hybrids(tmp_path):
-    small = {"family": "qwen3_5_text", "rows": 5, "evaluation_rows": 2}
+    # DPO's first margins are 0 but for rounding, which decides their accuracy.
+    small = {"family": "qwen3_5_text", "rows": 5, "evaluation_rows": 2, "unlike_logs": ("accuracies",)}
     cases = [Case("SFT", packs=True, **small), Case("GRPO", **small)]
     check(cases + [Case("DPO", engine=engine, **small) for engine in ("ddp", "fsdp", "zero3")], 2, 2, tmp_path)
 
