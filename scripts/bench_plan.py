@@ -58,7 +58,9 @@ RUNS = {
     "Qwen3-30B-A3B": Run(QWEN3_30B, 32768, LORA | {"lora_expert_r": 2}),
     "Qwen3-30B-A3B-QLoRA": Run(QWEN3_30B, 16384, LORA | {"lora_expert_r": 2} | IN_24_GB),
     "GPT-OSS-20B": Run(GPT_OSS_20B, 32768, LORA),
-    "GPT-OSS-20B-512K": Run(GPT_OSS_20B, 524288, LORA | {"load_in_4bit": True, "rope_factor": 128, "host_memory_gib": 128}),
+    "GPT-OSS-20B-512K": Run(
+        GPT_OSS_20B, 524288, LORA | {"load_in_4bit": True, "rope_factor": 128, "host_memory_gib": 128}
+    ),
     "Qwen3.5-35B-A3B": Run(
         {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262144}, 32768, LORA | {"lora_expert_r": 2}
     ),
