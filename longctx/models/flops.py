@@ -57,7 +57,7 @@ def _multiplied_weights(info: ModelInfo) -> Iterator[nn.Parameter]:
 
 def _routed_shares(info: ModelInfo) -> dict[nn.Parameter, float]:
     """Return each weight of the routed experts, with the share of it that one token uses."""
-    shares, chosen = {}, info.experts_per_token
+    shares, chosen = dict[nn.Parameter, float](), info.experts_per_token
     for name, stack in expert_stacks(info).items():
         if chosen and "shared_expert" not in name:
             experts = info.model.get_submodule(name.rpartition(".")[0])  # with PEFT's wrappers

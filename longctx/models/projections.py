@@ -27,7 +27,7 @@ def linear_layers(info: ModelInfo) -> dict[str, nn.Module]:
 
 def expert_stacks(info: ModelInfo) -> dict[str, nn.Parameter]:
     """Return the weights that hold one matrix for each of a layer's experts, by name."""
-    text, stacks = info.text_modules(), {}
+    text, stacks = info.text_modules(), dict[str, nn.Parameter]()
     for path, module in info.model.named_modules():
         holds_experts = "experts" in path or hasattr(module, "num_experts")
         if module in text and holds_experts and ".vision_" not in path:  # ERNIE's layers have experts for images too

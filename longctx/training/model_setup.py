@@ -6,8 +6,11 @@ from longctx.config import Recipe
 from longctx.data.documents import Encoder
 from longctx.data.mix import Mix
 from longctx.errors import UserError
+from longctx.hf.model_info import ModelInfo
+from longctx.models.building import meta_model
 from longctx.models.export.exporter import Exporter, trainable_meta_model
 from longctx.models.lora.summary import describe_lora
+from longctx.models.projections import expert_stacks
 from longctx.models.rope import describe_rope
 from longctx.models.spec import ModelSpec, holds_four_bits
 from longctx.models.vocabulary import (
@@ -53,5 +56,7 @@ def _describe_base(recipe: Recipe, spec: ModelSpec) -> str | None:
     """Return a line on how a quantized base is held, or None for any other."""
     if spec.quantization is None or recipe.random_init:
         return None
-    held = "4 bits" if holds_four_bits(recipe, spec) else recipe.dtype
+    held = "4 bits" if holds_four_bits(recipe, spec) else str(recipe.dtype)
+    if held == "4 bits" and not recipe.load_in_4bit and expert_stacks(ModelInfo.of(meta_model(recipe, spec))):
+        held += f", but without load_in_4bit its experts are in {recipe.dtype}"
     return f"The base is in {spec.quantization.method}. It is held in {held}, and final/ is written in {recipe.dtype}."

@@ -84,6 +84,7 @@ def resume_each_under_fsdp(folders):
         torch.distributed.barrier()
 
 
+@pytest.mark.slow
 def test_it_resumes_on_another_engine(tmp_path, monkeypatch):
     names = ["qwen3_moe", "gpt_oss_qlora"]
     folders = [shutil.copytree(Path(__file__).with_name("stored") / name, tmp_path / name) for name in names]

@@ -127,7 +127,7 @@ def test_what_cannot_be_adapted_is_refused(family, keys, message):
     [
         ("qwen3_moe", {"lora_target_modules": SEVEN, "lora_expert_r": 2, "use_rslora": True}),
         ("gpt_oss", {}),
-        ("gemma4_text", {}),
+        pytest.param("gemma4_text", {}, marks=pytest.mark.slow),
         ("qwen3_5_moe", {}),
         ("nemotron_h", {}),
         ("qwen2_moe", {"use_dora": True, "lora_target_parameters": []}),
@@ -175,17 +175,14 @@ def test_dropout_reaches_the_experts_and_peft_loads_the_adapter(tmp_path, data, 
     assert_gives(PeftModel.from_pretrained(load_published(base), tmp_path / "0.5/adapter"), tokens, trained[1])
 
 
-def test_dora_starts_as_the_base_and_resumes_on_each_engine(tmp_path, data, rows, llama):
+@pytest.mark.parametrize("engine", ["fsdp", pytest.param("zero2", marks=pytest.mark.slow)])
+def test_dora_starts_as_the_base_and_resumes_on_another_engine(tmp_path, data, rows, llama, engine):
     keys = data | {"model_name_or_path": llama, "lora_r": 2, "use_dora": True, "packing": False, "save_steps": 1}
     keys |= {"optim": "sgd", "learning_rate": 0.3}
     want = train(tmp_path / "ddp", gradient_accumulation_steps=4, **keys)
     assert want[0]["loss"] == pytest.approx(one_large_batch(load_published(llama), rows)[0], rel=1e-5)
-    runs = {
-        "fsdp": {"engine": "fsdp"},
-        "zero2": {"engine": "zero2"},
-        "resumed": {"engine": "fsdp", "resume_from_checkpoint": tmp_path / "ddp/checkpoint-1"},
-    }
-    keys |= {"gradient_accumulation_steps": 2}
+    runs = {"sharded": {}, "resumed": {"resume_from_checkpoint": tmp_path / "ddp/checkpoint-1"}}
+    keys |= {"engine": engine, "gradient_accumulation_steps": 2}
     on_ranks(2, run_commands, [("train", keys | own | {"output_dir": tmp_path / n}, None) for n, own in runs.items()])
     for name in runs:
         assert_same_gradients(stored(tmp_path / name / "adapter"), stored(tmp_path / "ddp/adapter"), tolerance=1e-4)

@@ -13,7 +13,7 @@ from longctx.models.spec import describe_model
 from longctx.models.weights import nf4
 from tests.hf.families import tiny_family
 from tests.hf.models import assert_same_gradients, tiny_model
-from tests.models.published import assert_same_files, load_published, save_wrapper, stored
+from tests.models.published import assert_same_files, load_published, save_wrapper, store, stored
 from tests.parallel.ranks import in_processes, on_ranks
 from tests.training.engines.test_loading import LARGE, M_MMAP_THRESHOLD, private_bytes_gained
 from tests.training.runs import read_metrics, run_commands, train
@@ -122,3 +122,22 @@ def test_the_whole_model_is_never_in_memory_unquantized(tmp_path, family):
     tiny_model(family, **sizes).bfloat16().save_pretrained(tmp_path / "large")
     tiny_model(family).save_pretrained(tmp_path / "small")
     in_processes(1, loads_within_a_share, tmp_path / "small", tmp_path / "large")
+
+
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_a_moe_that_is_published_with_each_expert_in_four_bits(tmp_path, data, capsys, load_in_4bit):
+    """Quantized again, in blocks that line up with the published ones, the experts change very little."""
+    for name in ("quantized", "plain"):
+        tiny_model("qwen3_moe", hidden_size=64, moe_intermediate_size=64).save_pretrained(tmp_path / name)
+    codes, values = stored(tmp_path / "plain"), stored(tmp_path / "plain")
+    for key in [key for key in values if key.endswith("proj.weight")]:
+        codes[key], state = bnb.functional.quantize_4bit(values[key], compress_statistics=True, quant_type="nf4")
+        codes |= {f"{key}.{part}": tensor.clone() for part, tensor in state.as_dict(packed=True).items()}
+        values[key] = bnb.functional.dequantize_4bit(codes[key], state)
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True}
+    store(tmp_path / "quantized", codes, quantization_config=settings)
+    store(tmp_path / "plain", values)
+    train(tmp_path / "run", model_name_or_path=tmp_path / "quantized", load_in_4bit=load_in_4bit, **data | STEPS)
+    assert ("its experts are in float32" in capsys.readouterr().out) != load_in_4bit
+    train(tmp_path / "want", model_name_or_path=tmp_path / "plain", **data | STEPS)
+    assert_same_result(tmp_path / "run", tmp_path / "want", 0.05 if load_in_4bit else 1e-3)

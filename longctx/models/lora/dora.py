@@ -20,8 +20,12 @@ def initial_magnitudes(
         model: a model whose frozen weights have their values.
         whole: returns a frozen weight in full. Under FSDP2 all ranks take part in that.
     """
-    for layer in model.modules():
-        for magnitude in layer.lora_magnitude_vector.values() if isinstance(layer, LoraLayer) else ():
-            base = layer.get_base_layer()
-            weight = values_of(base, "weight", whole(base.weight)).float()
+    for layer in dora_layers(model):
+        base = layer.get_base_layer()
+        weight = values_of(base, "weight", whole(base.weight)).float()
+        for magnitude in layer.lora_magnitude_vector.values():
             yield magnitude.weight, magnitude.get_weight_norm(weight, torch.zeros(()), scaling=0)
+
+
+def dora_layers(model: nn.Module) -> list[LoraLayer]:
+    return [module for module in model.modules() if isinstance(module, LoraLayer) and module.lora_magnitude_vector]

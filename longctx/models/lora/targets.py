@@ -25,15 +25,15 @@ from longctx.models.spec import module_names
 ALL_LINEAR = "all-linear"
 
 # The linear layers that a stack of experts stands for. Naming every layer of one of its groups selects it.
-_FUSED_FROM = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("w2",)]}
+_FUSED_FROM = {"gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]], "down_proj": [["w2"]]}
 _DOWN_MATRIX = re.compile(r"(.+)\.(?:lora_A\.default\.weight|lora_embedding_A\.default)")
 
 
 class Targets(NamedTuple):
-    """What gets an adapter, by its name in the stock model."""
+    """The rank of each adapter, by the name in the stock model of what it adapts."""
 
-    modules: list[str]
-    parameters: dict[str, int]  # with each one's rank
+    modules: dict[str, int]
+    parameters: dict[str, int]
 
 
 def recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
@@ -60,12 +60,12 @@ def recipes_lora(model: PreTrainedModel, recipe: Recipe) -> LoraConfig:
             f"use_dora cannot adapt experts or other bare weights, such as {next(iter(ranks))}; "
             "set lora_target_parameters [] to leave them out, or train them with plain LoRA"
         )
-    return _peft_settings(model, recipe, Targets(modules, ranks))
+    return _peft_settings(model, recipe, Targets(dict.fromkeys(modules, recipe.lora_r), ranks))
 
 
 def checkpoints_lora(model: PreTrainedModel, recipe: Recipe, shapes: Mapping[str, Sequence[int]]) -> LoraConfig:
     """Return PEFT's settings for the adapters that a checkpoint holds, given the shapes of its weights by name."""
-    modules, parameters, by_path = [], {}, dict(model.named_modules())
+    modules, parameters, by_path = {}, {}, dict(model.named_modules())
     for name, down in shapes.items():
         if (match := _DOWN_MATRIX.fullmatch(name)) is None:
             continue
@@ -73,7 +73,7 @@ def checkpoints_lora(model: PreTrainedModel, recipe: Recipe, shapes: Mapping[str
         if (module := by_path.get(path)) is None:
             raise UserError(f"the checkpoint is of another model: this one has no {path}")
         if _is_layer(module):
-            modules.append(path)
+            modules[path] = down[0]
             continue
         # PEFT does not store which of a module's weights an adapter belongs to, but the shapes tell.
         (rows, inputs), outputs = down, shapes[name.replace(".lora_A.", ".lora_B.")][0]
@@ -106,17 +106,16 @@ def _named_targets(info: ModelInfo, names: list[str], stacks: Collection[str]) -
     parameters, used = [], set[str]()
     for stack in stacks:
         owner, _, own_name = stack.rpartition(".")
-        for group in [(own_name,), *_FUSED_FROM.get(own_name, ())]:
+        for group in [[own_name], *_FUSED_FROM.get(own_name, ())]:
             found = [set(_endings(f"{owner}.{layer}")).intersection(names) for layer in group]
             if all(found):
                 parameters.append(stack)
                 used.update(*found)
-    text = info.text_modules()
     for name in names:
-        if name not in used and text.isdisjoint(modules_named(info.model, [name]).values()):
+        if name not in used and not modules_named(info.model, [name]):
             _refuse_missing(name, names, info, stacks)
 
-    modules, routers, bypassed = [], info.linear_routers(), bypassed_layers(info)
+    modules, text, routers, bypassed = [], info.text_modules(), info.linear_routers(), bypassed_layers(info)
     for path, module in modules_named(info.model, names).items():
         if path in routers or path.endswith(".router.classifier"):
             raise UserError(f"lora_target_modules: {path} chooses experts, and LoRA cannot adapt it; leave it out")
@@ -156,12 +155,12 @@ def _peft_settings(model: PreTrainedModel, recipe: Recipe, targets: Targets) -> 
     weights = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     # In a MoE, PEFT takes a bare `gate_proj` or `down_proj` to mean the experts' too.
     least_parts = 2 if expert_stacks(ModelInfo.of(model)) else 1
-    ranks = {
-        name: own
-        for own in sorted(set(targets.parameters.values()))
-        for name in _shortest_names([n for n, r in targets.parameters.items() if r == own], weights + paths, 2)
+    ranks = targets.modules | targets.parameters
+    others = {
+        re.escape(name): own
+        for own in sorted(set(ranks.values()) - {rank})
+        for name in _shortest_names([name for name in ranks if ranks[name] == own], weights + paths, 2)
     }
-    others = {re.escape(name): own for name, own in ranks.items() if own != rank}
     power = 0.5 if recipe.use_rslora else 1  # of the rank that divides alpha. Every adapter gets the same scale.
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -171,8 +170,8 @@ def _peft_settings(model: PreTrainedModel, recipe: Recipe, targets: Targets) -> 
         alpha_pattern={pattern: alpha * (own / rank) ** power for pattern, own in others.items()},
         use_rslora=recipe.use_rslora,
         use_dora=recipe.use_dora,
-        target_modules=_shortest_names(targets.modules, paths, least_parts),
-        target_parameters=list(ranks) or None,
+        target_modules=_shortest_names(list(targets.modules), paths, least_parts),
+        target_parameters=_shortest_names(list(targets.parameters), weights, 2) or None,
         exclude_modules=towers,
         modules_to_save=_names(model, recipe.lora_modules_to_save) or None,
     )

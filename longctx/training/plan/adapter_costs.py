@@ -8,6 +8,7 @@ from torch import nn
 
 from longctx.hf.model_info import ModelInfo
 from longctx.memory.layer_plan import Costs
+from longctx.models.lora.dora import dora_layers
 
 _IN_MLP = re.compile("mlp|feed_forward|expert")  # in a module's path
 
@@ -28,10 +29,6 @@ def with_adapter_costs(costs: Costs, info: ModelInfo, tokens: int, size: int) ->
         in_mlp=costs.in_mlp + in_mlp,
         shared=costs.shared + max(map(_dora_workspace, dora_layers(info.decoder)), default=0),
     )
-
-
-def dora_layers(model: nn.Module) -> list[LoraLayer]:
-    return [module for module in model.modules() if isinstance(module, LoraLayer) and module.lora_magnitude_vector]
 
 
 def _saved_bytes(adapter: LoraLayer, info: ModelInfo, size: int) -> float:

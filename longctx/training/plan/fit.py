@@ -14,8 +14,9 @@ from longctx.hf.layers.mlp import is_fused_mlp
 from longctx.hf.mixers.finding import find_mixers
 from longctx.hf.model_info import ModelInfo
 from longctx.memory.layer_plan import Costs, LayerPlan, PlanOverrides, choose
+from longctx.models.lora.dora import dora_layers
 from longctx.models.shrink import dropouts
-from longctx.training.plan.adapter_costs import dora_layers, with_adapter_costs
+from longctx.training.plan.adapter_costs import with_adapter_costs
 from longctx.training.plan.hardware import Hardware
 from longctx.training.plan.state import State, state_of
 
