@@ -15,8 +15,6 @@ from longctx.hf.overrides import Forward, override
 from longctx.hf.trainers.accelerator import GroupAccelerator
 from longctx_kernels.runtime import say_once
 
-AnyDataset = Dataset | IterableDataset
-
 
 def install(trainer: Trainer, accelerator: GroupAccelerator) -> None:
     if accelerator.num_processes == 1 or not trainer.calculate_KL:
@@ -34,7 +32,9 @@ def install(trainer: Trainer, accelerator: GroupAccelerator) -> None:
     override(trainer, _score_mismatched, KTO_SCORE_MISMATCHED)
 
 
-def _paired(accelerator: GroupAccelerator, batch_size: int, dataset: AnyDataset) -> AnyDataset:
+def _paired(
+    accelerator: GroupAccelerator, batch_size: int, dataset: Dataset | IterableDataset
+) -> Dataset | IterableDataset:
     with accelerator.real.main_process_first():  # the others then find the result in datasets' cache
         return dataset.map(_rotate_completions, batched=True, batch_size=batch_size)
 

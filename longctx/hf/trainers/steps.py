@@ -40,7 +40,7 @@ class TrainerSteps:
         self._prepared_training_loader = self._prepared_evaluation_loader = False
 
     def install(self, trainer: Trainer) -> None:
-        wrappers = {
+        wrappers: dict[str, Forward] = {
             "get_train_dataloader": self._get_train_dataloader,
             "get_eval_dataloader": self._with_groups,
             "get_test_dataloader": self._with_groups,
