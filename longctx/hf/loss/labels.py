@@ -58,7 +58,9 @@ def refuse_crossing_labels(documents: Documents, input_ids: Tensor | None) -> No
         labels = labels_kept_by_trainer()
     real = documents.real
     if shift_labels is not None and shift_labels.shape == real.shape:
-        crossing = shift_labels.to(real.device) != documents.targets_from(None, shift_labels, input_ids)
+        targets = documents.targets_from(None, shift_labels, input_ids)
+        assert targets is not None
+        crossing = shift_labels.to(real.device) != targets
     elif labels is not None and labels.shape == real.shape:
         # The trainer predicts each label from the column before it.
         follows = real[:, :-1] & real[:, 1:] & ~documents.begins[:, 1:]
