@@ -43,6 +43,8 @@ def decoder_forward(state: PatchState, decoder: PreTrainedModel, stock: Forward,
         arguments |= {name: outer[name] for name in _DESCRIBING if name in outer and arguments.get(name) is None}
     elif (implementation := attention_implementation(decoder.config)) != NAME:
         raise ValueError(f"this model is patched, but its config now asks for {implementation}; patch it again")
+    if getattr(state.info.model, "use_kernels", False):
+        raise ValueError("this model is patched, but use_kernels has since replaced its layers; patch it again")
     batch, cache = describe_batch(state, arguments), cache_of(arguments)
     if cache is None and batch.shard is None:
         refuse_crossing_labels(batch.documents, arguments.get("input_ids"))

@@ -81,6 +81,8 @@ def apply_patch(model: Model, options: PatchOptions) -> Model:
     fp8_linears = fp8_candidates(info) if options.fp8_linear else []
     register()
     unpatch(model)
+    if getattr(info.model, "use_kernels", False):  # each train() and eval() would put the Hub's forwards over ours
+        info.model.use_kernels = False
 
     outer, decoder = info.model, info.decoder
     state = PatchState(info, options, find_mixers(info), rope_tables.can_choose_per_document(decoder), [])

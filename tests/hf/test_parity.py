@@ -5,8 +5,11 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import longctx
+from longctx.hf.overrides import sole_replacement
+from tests.hf.families import tiny_family
 from tests.hf.models import (
     BATCHES,
     FAMILIES,
@@ -124,3 +127,18 @@ def test_bfloat16_on_a_gpu_is_as_close_to_float32_as_stock(family, offload):
     got = model(**batch, labels=batch["input_ids"]).loss
     torch.testing.assert_close(got, loss, rtol=2e-3, atol=0)
     assert error(gradients(model, got)) < 2 * error(each_alone(in_bfloat16(), documents)[2])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_loaded_model_stays_patched_through_train_and_eval(family, tmp_path):
+    """`from_pretrained` may turn Hub kernels on, and transformers then replaces forwards at each change of mode."""
+
+    def overridden(model):
+        return {name for name, module in model.named_modules() if sole_replacement(module)}
+
+    stock = tiny_model(family) if family in FAMILIES else tiny_family(family)
+    stock.save_pretrained(tmp_path)
+    model = longctx.patch(AutoModelForCausalLM.from_pretrained(tmp_path)).train().eval().train()
+    assert overridden(model) == overridden(longctx.patch(copy.deepcopy(stock)))
+    documents = random_documents(17, 1, 9, 13)
+    assert_parity(model, stock, documents, packed(documents))
