@@ -14,9 +14,10 @@ from longctx.models.flops import ModelFlops
 from longctx.models.loading import dry_run
 from longctx.models.lora.summary import describe_lora
 from longctx.models.spec import describe_model
+from longctx.models.weights.four_bit import four_bit_scale_bytes
 from longctx.training.plan.advice import longest_context, refuse_unless_it_fits
 from longctx.training.plan.fit import Plan, fit
-from longctx.training.plan.footprint import Parts
+from longctx.training.plan.footprint import Parts, count_values
 from longctx.training.plan.hardware import ASSUMED_GPU, Hardware
 from longctx.training.plan.speed import step_work
 from longctx.training.reporting.metrics import peak_tflops
@@ -83,7 +84,9 @@ def _speed(recipe: Recipe, model: nn.Module, plan: Plan) -> str:
     groups = plan.hardware.ranks // recipe.sequence_parallel_size
     rows = np.full(recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * groups, recipe.row_length)
     flops, tokens = ModelFlops(ModelInfo.of(model)), int(rows.sum())
-    work = step_work(flops, rows, plan.layers, layers, is_hopper="H100" in name or "H200" in name)
+    forwards = recipe.gradient_accumulation_steps * plan.hardware.ranks
+    dequantized = forwards * count_values(four_bit_scale_bytes(model))
+    work = step_work(flops, rows, plan.layers, layers, dequantized, is_hopper="H100" in name or "H200" in name)
     at_peak = 1e12 * peak * plan.hardware.ranks
     seconds, reference = work.step / at_peak, work.forward / at_peak
     lines = [

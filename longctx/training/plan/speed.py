@@ -11,6 +11,7 @@ from longctx.models.flops import ModelFlops
 # Shares of the GPU's peak. Those of products include all that lies between them, such as norms and routing.
 MATRIX_RATE, EXPERT_RATE, RECURRENCE_RATE = 0.60, 0.33, 0.025
 HOPPER_RATE, TRITON_RATE = 0.66, 0.41  # of attention, by backend
+DEQUANTIZING_FLOPS = 1300  # that take as long as reading one 4-bit value and writing it in 16 bits
 
 
 class Work(NamedTuple):
@@ -20,8 +21,10 @@ class Work(NamedTuple):
     step: float
 
 
-def step_work(flops: ModelFlops, rows: np.ndarray, plan: LayerPlan, layers: int, is_hopper: bool) -> Work:
-    """Return the work of a step on documents of the lengths in `rows`."""
+def step_work(
+    flops: ModelFlops, rows: np.ndarray, plan: LayerPlan, layers: int, dequantized: float, is_hopper: bool
+) -> Work:
+    """Return the work of a step on documents of the lengths in `rows`, whose forwards dequantize so many values."""
     tokens, checkpointed = int(rows.sum()), 1 - plan.kept / layers
     attention = sum(mixer.flops(rows) for mixer in flops.mixers if isinstance(mixer, Attention))
     recurrences = sum(mixer.flops(rows) for mixer in flops.mixers) - attention
@@ -31,6 +34,7 @@ def step_work(flops: ModelFlops, rows: np.ndarray, plan: LayerPlan, layers: int,
         (MATRIX_RATE, *(tokens * part for part in flops.dense), checkpointed),
         (EXPERT_RATE, *(tokens * part for part in flops.experts), checkpointed * 2 / 3),  # but for their last product
         (RECURRENCE_RATE, recurrences / 3, 2 * recurrences / 3, checkpointed),
+        (1 / (DEQUANTIZING_FLOPS * plan.mlp_tiles), dequantized, dequantized, checkpointed),
         # Attention's backward computes the scores again.
         (HOPPER_RATE if is_hopper else TRITON_RATE, attention / 3, 2.5 * attention / 3, plan.recomputed / layers),
     ]
