@@ -44,7 +44,7 @@ class ModelKeys(Group):
     attention_backend: Literal["hopper", "cudnn", "triton", "torch"] | None = key(
         None, "insist on one of attention's backends; the fastest unless given", "train eval check"
     )
-    share_prefixes: bool = key(True, "compute once what several rows begin with, such as a pair's prompt", "train eval")
+    share_prefixes: bool = key(True, "compute once what several documents of a batch begin with", "train eval")
     add_tokens: str | list[str] | None = key(None, "new tokens; the embedding grows to hold them", "train plan data")
     add_special_tokens: str | list[str] | None = key(
         None, "new special tokens, such as a chat template's own", "train plan data"

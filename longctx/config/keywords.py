@@ -28,7 +28,7 @@ class RecipeKeywords(TypedDict, total=False):
     attention_backend: Literal["hopper", "cudnn", "triton", "torch"] | None
     """insist on one of attention's backends; the fastest unless given"""
     share_prefixes: bool
-    """compute once what several rows begin with, such as a pair's prompt"""
+    """compute once what several documents of a batch begin with"""
     add_tokens: str | list[str] | None
     """new tokens; the embedding grows to hold them"""
     add_special_tokens: str | list[str] | None

@@ -84,7 +84,9 @@ def _next_steps(recipe: Recipe, folder: Path, checkpoint: Path | None) -> list[s
         export = ["longctx", "export", str(checkpoint), "--output_dir", str(folder)]
         return ["To write the newest checkpoint's model:", f"  {shlex.join(export)}"] if checkpoint else []
     held_out = as_list(recipe.dataset if recipe.test_split_size else recipe.eval_dataset)
-    purpose = "To evaluate it:" if held_out else "To evaluate its retrieval (add --eval_dataset FILE for a held-out loss):"
+    purpose = (
+        "To evaluate it:" if held_out else "To evaluate its retrieval (add --eval_dataset FILE for a held-out loss):"
+    )
     evaluate = shlex.join(["longctx", "eval", str(folder / ownership.RECIPE)])
     if any(isinstance(entry, LoadedSource) for entry in held_out):  # which no command can name
         evaluate += " --eval_dataset FILE"
