@@ -95,7 +95,10 @@ def test_a_mixer_that_only_looks_like_a_known_one_is_left_alone():
 )
 def test_each_gated_norm_is_recognised(family, changes, form):
     norm = first(tiny_family(family, **changes), "RMSNormGated")
-    assert as_gated_norm(norm).form == NormForm(norm.variance_epsilon, **form)
+    fused = as_gated_norm(norm)
+    assert fused.form == NormForm(norm.variance_epsilon, **form)
+    x, gate = torch.randn(2, 1, 3, len(norm.weight)).bfloat16()  # beside a float32 weight, the families differ
+    torch.testing.assert_close(fused(norm, norm.forward, x, gate), norm(x, gate), atol=0.02, rtol=0.02)
 
 
 def test_only_attention_with_that_very_gate_is_fused():

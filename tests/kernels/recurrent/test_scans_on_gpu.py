@@ -84,6 +84,22 @@ def test_new_lengths_compile_nothing_and_never_wait_for_the_gpu(scan, notices, m
     assert not notices
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scan", ["gated_delta_rule", "mamba2"])
+def test_states_beyond_32_bit_offsets(scan):
+    """The last document of a long row gets what it gets alone. This needs about 35 GiB."""
+    lengths, shape = [2**18, 200], REAL | {"heads": 32, "groups": 2, "states": False}
+    alone = cases.inputs_of(scan, lengths[1:], "cuda", torch.bfloat16, **shape)
+    after = {name: x[torch.arange(-lengths[0], 200) % 200] if len(x) == 200 else x for name, x in alone.items()}
+    results = []
+    for own_lengths, inputs in (lengths[1:], alone), (lengths, after):
+        by_token = [x.requires_grad_() for x in inputs.values() if len(x) >= 200]
+        out, _ = cases.run(scan, own_lengths, **inputs)
+        results.append([x[-200:].detach().clone() for x in (out, *torch.autograd.grad(out, by_token, out.detach()))])
+    for expected, got in zip(*results, strict=True):
+        assert (got - expected).norm() <= 1e-3 * expected.norm()
+
+
 def test_keeping_the_chunks_states_changes_no_gradient():
     inputs = cases.inputs_of("gated_delta_rule", [70, 200], "cuda", torch.bfloat16, **REAL)
     inputs, boundaries = (

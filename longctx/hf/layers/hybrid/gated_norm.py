@@ -19,12 +19,14 @@ from longctx_kernels.runtime import launch_bound
 @dataclass(frozen=True)
 class FusedGatedNorm:
     form: NormForm
+    keeps_dtype: bool  # x's, even beside a float32 weight
 
     def __call__(self, module: Any, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
         x, gate = args if len(args) == 2 and not kwargs else (None, None)
         if x is None or gate is None or gate.shape != x.shape or x.shape[-1:] != module.weight.shape:
             return stock(*args, **kwargs)
-        if launch_bound(x) or not returns_dtype_of(module, x):  # some change a single token's shape as they decode
+        # Some change the shape of a single token, as they decode.
+        if launch_bound(x) or not (self.keeps_dtype or returns_dtype_of(module, x)):
             return stock(x, gate)
         return gated_norm(x, gate, module.weight, self.form)
 
@@ -45,5 +47,6 @@ def as_gated_norm(module: nn.Module) -> FusedGatedNorm | None:
     counts = sorted({1, *divisors, *(width // divisor for divisor in divisors)})
     for form in itertools.product([eps], counts, (0.0, 1.0), ("silu", "sigmoid"), (False, True)):
         if agrees(lambda: probe.forward(x, gate), gated_norm_twin(x, gate, weight, NormForm._make(form))):
-            return FusedGatedNorm(NormForm._make(form))
+            keeps_dtype = probe.forward(x.bfloat16(), gate.bfloat16()).dtype == torch.bfloat16
+            return FusedGatedNorm(NormForm._make(form), keeps_dtype)
     return None

@@ -89,7 +89,7 @@ def _kind_of(module: nn.Module) -> tuple[object, ...]:
     kind: list[object] = [repr(getattr(module, "config", None))]
     for part in _direct(module):
         settings = {name: value for name, value in vars(part).items() if isinstance(value, _SETTINGS)}
-        kind += type(part), *child_slots(part), repr(settings | {"layer_idx": None})
+        kind += type(part).forward, *child_slots(part), repr(settings | {"layer_idx": None})
     return tuple(kind)
 
 
