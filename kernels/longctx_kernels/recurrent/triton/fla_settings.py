@@ -26,9 +26,12 @@ FASTEST: dict[str, dict[str, int]] = {
     "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 3},
     "chunk_gated_delta_rule_bwd_kernel_wy_dqkg": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
     "chunk_kda_fwd_kernel_intra_token_parallel": {"BH": 4, "num_warps": 1},
+    "chunk_gate_cumsum_bwd_vector_kernel": {"num_warps": 1},
+    "chunk_kda_fwd_kernel_inter_solve": {"BK": 32, "num_warps": 2, "num_stages": 3},
+    "chunk_kda_fwd_kernel_wy": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
     "chunk_kda_fwd_kernel_h_o": {"BV": 32, "num_warps": 4, "num_stages": 3},
     "chunk_kda_bwd_kernel_dhu_dv": {"BV": 32, "num_warps": 4, "num_stages": 3},
-    "chunk_kda_bwd_kernel_wy_dqkg": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 1},
+    "chunk_kda_bwd_kernel_wy_dqkg": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
     "chunk_kda_bwd_kernel_intra": {"num_warps": 2, "num_stages": 2},
 }
 
