@@ -22,8 +22,11 @@ def block_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the block's share of the gradients of its q, k and v, given the whole call's `out` and `lse`."""
     out, d_out = (_by_sequence(t, block.first_query, block.sequences, block.queries) for t in (out, d_out))
-    by_sequence = lse[:, block.rows].view(len(lse), block.sequences, -1, 1).transpose(0, 1)
-    lse = lse.new_empty(by_sequence.shape).copy_(by_sequence)
+    if lse.shape[1] == block.queries:  # one document needs no copy, whose launch would show on a short one
+        lse = lse.view(1, *lse.shape, 1)
+    else:
+        by_sequence = lse[:, block.rows].view(len(lse), block.sequences, -1, 1).transpose(0, 1)
+        lse = lse.new_empty(by_sequence.shape).copy_(by_sequence)
     no_seed = lse.new_empty((), dtype=torch.int64)  # for dropout, so never read
     dq, dk, dv = _BACKWARD(
         d_out, *_inputs(problem, block), out, lse, no_seed, no_seed, None, None, None, block.queries, block.keys, 0.0,
