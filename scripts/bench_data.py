@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--code", type=int, nargs="*", default=[100], metavar="MB")
     parser.add_argument("--novel", type=int, nargs="*", default=[5, 50], metavar="MB")
-    parser.add_argument("--turns", type=int, nargs="*", default=[200, 2000])
+    parser.add_argument("--turns", type=int, nargs="*", default=[100, 400])
     arguments = parser.parse_args()
     for write, sizes in ((write_code, arguments.code), (write_novel, arguments.novel)):
         for megabytes in sizes:

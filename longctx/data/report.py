@@ -35,7 +35,7 @@ def summary(mix: Mix, max_length: int) -> str:
     for corpus, passes in zip(mix.corpora, mix.passes, strict=True):
         details = [*_provenance(corpus.found), *_passed_over(corpus)]
         if corpus.is_branched.any() and not corpus.reading.shares_prefixes:
-            details.append("this model cannot share a prefix, so each answer comes with its own copy")
+            details.append("prefixes cannot be shared in this run, so each answer comes with its own copy")
         if corpus.rows < corpus.rows_read:
             about = "; the notes below are of all of them" * bool(corpus.notes)
             details.insert(0, f"{corpus.rows:,} of its {corpus.rows_read:,} rows, drawn at random{about}")

@@ -39,7 +39,9 @@ def reading_of(recipe: Recipe) -> Reading:
 
 
 def _can_share_prefixes(recipe: Recipe, spec: ModelSpec) -> bool:
-    """Return whether a trunk is the same to the model whichever branch follows it."""
+    """Return whether the recipe allows branches, and a trunk is the same to its model whichever branch follows."""
+    if not recipe.share_prefixes:
+        return False
     limit = length_dependent_from(spec.config.get_text_config())
     if limit is not None and recipe.max_length > limit:  # a sequence's length chooses the frequencies for all of it
         return False

@@ -57,15 +57,17 @@ def as_flags(settings):
     [
         ({}, {}),
         ({"loss_type": ["ipo"], "beta": 0.5}, {"packing": False}),
+        ({}, {"packing": False, "share_prefixes": False, "per_device_train_batch_size": 2, "max_length": 128}),
         (MIXED_LOSS, {"packing": False, "per_device_train_batch_size": 2}),
     ],
-    ids=["sigmoid", "ipo", "with sft"],
+    ids=["sigmoid", "ipo", "unshared", "with sft"],
 )
 def test_all_weights(tmp_path, keys, loss, batching):
     first, *_ = train(tmp_path / "run", **keys, **as_flags(loss), **batching)
     assert_as_trl(tmp_path / "run", keys["model_name_or_path"], oracle(keys, tmp_path, **loss))
     # BOS, two EOS and the repeated token; the prompt counts once.
-    assert first["tokens"] == sum(len("".join(row.values())) + 4 for row in ROWS)
+    copies = 0 if batching.get("share_prefixes", True) else sum(len(row["prompt"]) for row in ROWS)
+    assert first["tokens"] == sum(len("".join(row.values())) + 4 for row in ROWS) + copies
     assert (first["pairs"], first["rewards/margins"]) == (len(ROWS), pytest.approx(0, abs=1e-6))
 
 
@@ -112,7 +114,7 @@ def test_a_model_whose_rope_follows_the_length_gets_each_answer_alone(tmp_path, 
     (step,) = train(
         tmp_path / "run", **keys | {"model_name_or_path": model, "max_steps": 1}, max_length=48, overlong="drop"
     )
-    assert "cannot share a prefix" in capsys.readouterr().out
+    assert "prefixes cannot be shared" in capsys.readouterr().out
     tokenizer, kept = character_tokenizer(), [row for row in ROWS if len(row["prompt"] + "".join(row.values())) <= 44]
     for side in ("chosen", "rejected"):
         total = 0
