@@ -41,7 +41,7 @@ from longctx.training.runtime.hooks import ProcessHooks
 from longctx.training.runtime.settings import resolve_recipe
 from longctx.training.scoring import EngineScorer
 
-_DPO_KEYS = ("objective", "beta", "loss_type", "loss_weights")
+_DPO_KEYS = ("objective", "beta", "loss_type", "loss_weights", "max_length_counts", "max_prompt_length")
 
 
 class _Subject(NamedTuple):
@@ -120,7 +120,8 @@ def _choose_model(recipe: Recipe, flags: Container[str], folder: Path, stack: co
     if checkpoint := _named_checkpoint(recipe, flags, folder):
         base = label if named and label != str(recipe.resume_from_checkpoint) and not is_checkpoint(label) else None
         exporter, trained = stack.enter_context(open_checkpoint(checkpoint, base, recipe.trust_remote_code))
-        if label == str(checkpoint):  # there is no recipe to say how it was trained
+        is_left_open = recipe.objective == "dpo" or "objective" not in flags
+        if is_checkpoint(label) and is_left_open:  # there is no recipe to say how it was trained
             identity = (read_manifest(checkpoint) or {})["identity"]
             as_trained = _with_keys(as_trained, identity, *(key for key in _DPO_KEYS if key not in flags))
         of_the_run = {key: getattr(exporter.recipe, key) for key in _keys("model_", "random_init", "seed", "rope_")}

@@ -106,6 +106,14 @@ def test_a_rounds_calls_lie_in_the_branch_of_its_answer():
     assert len(encode("qwen3", row).branches) == 1
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_a_greeting_before_the_first_question_is_trained_once(name):
+    """Qwen3.5's template refuses a conversation that has no question yet."""
+    document = encode(name, {"messages": [answer(9), *THREE_TURNS[1:]]})
+    trained = tokenizer_for(name).decode(document.labels[document.labels >= 0])
+    assert [trained.count(word) for word in ("OWN_answer9", "OWN_answer0", "OWN_reasoning0", "GIVEN")] == [1, 1, 1, 0]
+
+
 def test_thinking_is_turned_on_for_a_whole_conversation():
     """Gemma 4's switch changes the system prompt, after which turns would have nothing in common."""
     row = {"messages": [*THREE_TURNS[:-1], answer(2)]}

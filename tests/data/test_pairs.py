@@ -9,7 +9,7 @@ import datasets
 import pytest
 from accelerate import PartialState
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from trl import DPOTrainer
 
 from longctx.data.report import summary
@@ -82,6 +82,17 @@ def test_conversations_have_trls_tokens(pairs, name, implicit):
     if implicit:
         row = {"chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD]}
     assert pairs(row, tokenizer=(tokenizer := tokenizer_for(name))) == as_trl([row], tokenizer)
+
+
+@pytest.mark.hub
+def test_a_real_tokenizer_gives_trls_tokens(pairs):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chats = [
+        {"prompt": [user(1)], "chosen": [GOOD | {"content": text}], "rejected": [BAD]} for text in ("\nA", " é", "")
+    ]
+    plain = [{"prompt": prompt, "chosen": "blue", "rejected": " green"} for prompt in ("It is ", "It is\n\n", "It")]
+    for rows in (chats, plain):
+        assert pairs(*rows, tokenizer=tokenizer) == as_trl(rows, tokenizer)
 
 
 def test_reasoning_and_tool_calls_have_trls_tokens(pairs):

@@ -6,6 +6,7 @@ which a later branch begins, as a tool call's does in the round of its answer. A
 """
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -42,8 +43,8 @@ class _Row(NamedTuple):
 
     @staticmethod
     def of(rendering: Rendering, message: int) -> "_Row":
-        start = next((turn.start for turn in rendering.turns if turn.message == message), len(rendering.text))
-        targets = [span for span in rendering.targets if span[0] >= start]
+        turns = [turn for turn in rendering.turns if turn.message == message]
+        targets = [span for span in rendering.targets if turns and turns[0].start <= span[0] < turns[-1].end]
         return _Row(rendering.text[: targets[-1][1]] if targets else "", targets)
 
 
@@ -183,7 +184,9 @@ class _EarlierRows:
             if spliced and situation in can_splice:
                 row, rendering, place = spliced
             else:
-                history = self._renderer.render(self._messages[: self._ends[number]], self._setting)
+                # A template may refuse a row that the model never generates, such as a greeting before any question.
+                with contextlib.suppress(UserError):
+                    history = self._renderer.render(self._messages[: self._ends[number]], self._setting)
                 row, rendering, place, anchors = _Row.of(history, number), history, number, _anchors(history.layout)
                 if spliced:
                     can_splice[situation] = spliced[0] == row

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
+import longctx
 from longctx.cli import main
 from longctx.training.dpo import reference
 from tests.hf.models import tiny_model
@@ -256,6 +257,42 @@ def test_eval_compares_any_model_with_the_one_that_the_run_started_from(tmp_path
         assert results["reference"] == str(keys["model_name_or_path"])
         for metric in (*METRICS, "rewards/accuracies"):
             assert results[metric] == pytest.approx(last[f"eval_{metric}"], rel=1e-4, abs=1e-5), (name, metric)
+
+
+@pytest.mark.slow
+def test_eval_on_sharded_ranks(tmp_path, keys):
+    *_, last = train(tmp_path / "run", **keys)
+    sharded = keys | {"output_dir": tmp_path / "run", "engine": "fsdp", "sequence_parallel_size": 2}
+    on_ranks(2, run_commands, [("eval", sharded | {"model_name_or_path": tmp_path / "run/final"}, None)])
+    results = json.loads((tmp_path / "run/eval/base/results.json").read_text())
+    assert [results[name] for name in METRICS] == pytest.approx([last[f"eval_{name}"] for name in METRICS], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"engine": "zero2"},
+        {"engine": "zero3", "lora_r": 2},
+        {"engine": "fsdp", "lora_r": 2},
+        {"optim": "adamw_torch_8bit", "learning_rate": 1e-3},
+        {"load_in_4bit": True, "lora_r": 2},
+        {"random_init": True},
+    ],
+    ids=str,
+)
+def test_in_bfloat16_the_first_step_equals_its_reference_and_the_next_learn(tmp_path, keys, own):
+    on_ranks(1, run_commands, [("train", keys | own | {"dtype": "bfloat16", "output_dir": tmp_path / "run"}, None)])
+    first, *_, last = read_metrics(tmp_path / "run")
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-3)
+    assert last["loss"] < first["loss"] - 1e-3
+
+
+def test_a_weighted_mix_that_repeats_a_pair_within_a_step(tmp_path, keys):
+    files = [write_rows(tmp_path / f"{number}.jsonl", rows) for number, rows in enumerate((ROWS[:1], ROWS[1:]))]
+    keys |= {"dataset": [{"path": files[0], "weight": 4}, files[1]], "packing": False, "max_length": 64}
+    first, *_ = longctx.train(**keys, output_dir=tmp_path / "run").metrics
+    assert (first["loss"], first["pairs"]) == (pytest.approx(math.log(2)), 5)
 
 
 def test_the_data_command_shows_a_pair(keys, capsys):
