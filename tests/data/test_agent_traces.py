@@ -142,10 +142,10 @@ def test_a_part_that_no_row_keeps_stops_the_run_unless_allowed(load, name, messa
 
 def test_a_part_that_some_rows_keep_is_counted(load):
     messages = [user(1), calling(1, content="Let me look."), result(1), answer(1)]
-    mix = load(
-        {"a.jsonl": lines({"messages": messages[:2]}, {"messages": messages})}, 9999, tokenizer=tokenizer_for("gptoss")
-    )
+    files, tokenizer = {"a.jsonl": lines({"messages": messages[:2]}, {"messages": messages})}, tokenizer_for("gptoss")
+    mix = load(files, 9999, tokenizer=tokenizer, reasoning_turns="last")
     assert "leaves out text beside tool calls: 1 of 2" in summary(mix, 9999)
+    assert "leaves out" not in summary(load(files, 9999, tokenizer=tokenizer), 9999)  # its own branch keeps it
 
 
 def test_text_that_a_template_cuts_from_any_message_is_counted():
