@@ -9,6 +9,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
+from longctx_kernels import runtime
 from longctx_kernels.attention import ops
 from longctx_kernels.attention.contract import Options, Problem
 from longctx_kernels.attention.dispatch import check_backend_name
@@ -110,8 +111,12 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, T
         raise ValueError(f"sinks must be [{len(lse)}] on {lse.device}, not {list(sinks.shape)} on {sinks.device}")
     sinks = sinks.to(lse.dtype)[:, None]
     seen = lse.clamp(min=torch.finfo(lse.dtype).min)  # -inf minus a sink of -inf would be NaN
-    share = torch.sigmoid(seen - sinks)
-    return (out * share.T[:, :, None]).to(out.dtype), torch.logaddexp(seen, sinks)
+    share, with_sinks = torch.sigmoid(seen - sinks).T, torch.logaddexp(seen, sinks)
+    if runtime.launch_bound(out) or runtime.is_traced() or not runtime.fuses(out):
+        return (out * share[:, :, None]).to(out.dtype), with_sinks
+    from longctx_kernels.attention.triton.sinks import ScaleHeads
+
+    return ScaleHeads.apply(out.contiguous(), share.contiguous()), with_sinks
 
 
 def checked_scale(q: Tensor, scale: float | None, softcap: float | None) -> float:
