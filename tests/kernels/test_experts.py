@@ -121,8 +121,24 @@ def test_any_case_in_float64(seed):
     assert_exact(leaves, chosen, build)
 
 
-def test_in_16_bits():
-    assert_exact(*case(HALF, hidden=72, inner=136, ranks=(4,), tokens=70))
+def test_in_16_bits_with_loras_gradients_summed_in_several_chunks(monkeypatch):
+    monkeypatch.setattr("longctx_kernels.experts.triton.outer_products.CHUNK", 256)
+    assert_exact(*case(HALF, count=3, ranks=(4,), tokens=260, routing="all to the same"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize(("count", "k"), [(128, 8), (5, 5), (40, 3)])
+def test_top_k_takes_the_first_of_equal_scores_as_a_stable_sort_does(dtype, count, k):
+    from longctx_kernels.experts.triton.top_k import TopK
+
+    scores = (torch.randint(-9, 9, (19, count)) + 0.5).to(DEVICE, dtype)
+    scores[0], scores[1, 2], scores[2, 1] = -torch.inf, torch.nan, torch.inf
+    got, want = TopK.apply(scores.requires_grad_(), k), [t[:, :k] for t in scores.sort(descending=True, stable=True)]
+    d_values = torch.randn_like(want[0])
+    got, want = ([*both, *torch.autograd.grad(both[0], scores, d_values)] for both in (got, want))
+    torch.testing.assert_close(got, want, atol=0, rtol=0, equal_nan=True)
+    if DEVICE == "cuda":  # whose own top-k breaks ties that way too, so the same experts are chosen
+        assert torch.equal(got[1].sort().values, scores.topk(k).indices.sort().values)
 
 
 @pytest.mark.gpu

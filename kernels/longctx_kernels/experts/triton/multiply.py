@@ -9,7 +9,7 @@ from longctx_kernels.experts.triton import settings
 from longctx_kernels.experts.triton.quantize import quantize_rows
 from longctx_kernels.experts.triton.routing import TILE
 from longctx_kernels.experts.triton.settings import RANK_STEP, block_of
-from longctx_kernels.runtime import cdiv, launching_on
+from longctx_kernels.runtime import INTERPRETED, cdiv, is_hopper, launching_on
 
 
 def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update: Update | None, fp8: bool) -> Tensor:
@@ -18,6 +18,11 @@ def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update
     if fp8:  # whose tensor cores want the inner dimension contiguous on both sides
         (x, row_scales), (weight, column_scales) = quantize_rows(x), quantize_rows(weight.mT)
         weight, scales = weight.mT, (row_scales, column_scales)
+    elif columns > settings.THIN and _suits_hopper(x, weight):
+        from longctx_kernels.experts import hopper
+
+        hopper.multiply(routing, x, weight, gathered, update, out)
+        return out
     low_rank, factor = update or (None, None)
     blocks = settings.for_product(x, columns)
     with launching_on(x.device):
@@ -27,6 +32,13 @@ def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update
             num_warps=blocks.warps, num_stages=blocks.stages,
         )  # fmt: skip
     return out
+
+
+def _suits_hopper(x: Tensor, weight: Tensor) -> bool:
+    """Return whether the Gluon kernel can run: TMA needs dense rows that are aligned to 16 bytes."""
+    is_dense = weight.is_contiguous() or weight.mT.is_contiguous()
+    is_aligned = x.data_ptr() % 16 == weight.data_ptr() % 16 == weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    return is_hopper(x.device) and not INTERPRETED and x.element_size() == 2 and is_dense and is_aligned
 
 
 @triton.jit

@@ -28,7 +28,7 @@ _ANYWHERE = Blocks(128, 128, 64, 4, 3)
 # float32 runs without tensor cores, where large tiles only spill. The interpreter is slow with small ones.
 _FLOAT32 = _ANYWHERE if INTERPRETED else Blocks(64, 64, 16, 4, 2)
 _ON_HOPPER = Blocks(128, 256, 64, 8, 4)
-_THIN_PRODUCT = Blocks(64, 16, 128, 4, 3)
+_THIN_PRODUCT = Blocks(128, 16, 64, 4, 4)
 _THIN_SUM = Blocks(16, 128, 64, 4, 4)
 
 
@@ -41,10 +41,13 @@ def for_product(x: Tensor, columns: int) -> Blocks:
     return blocks._replace(inner=blocks.inner * 2 // x.element_size())
 
 
-def for_outer_products(x: Tensor, rows: int) -> Blocks:
+def for_outer_products(x: Tensor, rows: int, gathers: bool) -> Blocks:
     if x.element_size() == 4:
         return _FLOAT32
-    return _THIN_SUM._replace(rows=block_for(rows)) if rows <= THIN else _large(x)
+    if rows <= THIN:
+        return _THIN_SUM._replace(rows=block_for(rows))
+    blocks = _large(x)  # Triton gives every other stage to loading the numbers of the rows that it gathers
+    return blocks._replace(stages=2 * blocks.stages - 1) if gathers else blocks
 
 
 def block_for(count: int) -> int:
