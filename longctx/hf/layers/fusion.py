@@ -28,6 +28,7 @@ RULES = (
     FusionRule(mlp.as_mlp, mlp.activations),
     FusionRule(experts.as_experts, experts.activations),
     FusionRule(experts.as_expert_lora),
+    FusionRule(experts.as_router),
     FusionRule(sandwich.as_sandwich_layer),
     FusionRule(gated_norm.as_gated_norm),
     FusionRule(mixer.as_scan_mixer),

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,15 +12,18 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
 from torch.nn.utils import parametrize
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import longctx
 from longctx.hf.layers.experts import is_experts, is_fused_experts
 from longctx.hf.layers.experts.activation import recognised_activation
+from longctx.hf.layers.fusion import fuse
 from longctx.hf.patch import apply_patch
 from longctx.hf.state import PatchOptions
 from longctx.memory.layer_plan import LayerPlan
 from longctx_kernels.experts import Activation
 from longctx_kernels.experts import torch as twin
+from tests.hf.families import ALL_FAMILIES, tiny_family
 from tests.hf.models import assert_same_gradients, each_alone, gradients, packed, random_documents, tiny_model
 
 FAMILIES = {
@@ -260,3 +264,60 @@ def test_the_activations_of_real_configs_are_recognised():
             KimiLinearExperts(transformers.KimiLinearConfig()): Activation(),
         }
     assert {experts: recognised_activation(experts) for experts in expected} == expected
+
+
+def _families_with_experts():
+    files = Path(transformers.models.__file__).parent.glob("*/modeling_*.py")
+    folders = {path.parent.name for path in files if "@use_experts_implementation" in path.read_text()}
+    return [family for family in ALL_FAMILIES if model_type_to_module_name(family) in folders]
+
+
+@pytest.mark.slow
+def test_the_experts_of_every_family_are_fused_and_exact():
+    checked, unrecognised = set(), set()
+    for family in _families_with_experts():
+        try:
+            model = tiny_family(family)
+        except Exception:
+            continue
+        model.set_experts_implementation("eager")
+        for stock in (m for m in model.modules() if hasattr(m, "has_gate") and type(m) not in checked):
+            checked.add(type(stock))
+            fused = copy.deepcopy(stock)
+            fuse(fused)
+            assert is_fused_experts(fused), family
+            if recognised_activation(stock) is None:
+                unrecognised.add(type(stock).__name__)
+            count, *widths = stock.down_proj.shape
+            x = 30 * torch.randn(9, widths[stock.is_transposed])  # large enough for any clamp
+            weights, chosen = torch.rand(9, count).topk(min(2, count))
+            got, want = (gradients(m, m(x, chosen, weights).square().sum()) for m in (fused, stock))
+            assert_same_gradients(got, want, 1e-4)
+    assert len(checked) > 40
+    assert unrecognised <= {"Inkling2Experts", "Inkling2LoopExperts"}  # which softcap their gate
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_router_on_the_top_k_kernel_is_the_stock_router(family, monkeypatch):
+    from longctx_kernels.experts.triton.top_k import TopK
+
+    calls, apply, device = [], TopK.apply, "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(TopK, "apply", lambda *args: calls.append(1) or apply(*args))
+    monkeypatch.setattr("longctx.hf.layers.experts.router.fuses", lambda _: True)
+    blocks = [model.model.layers[0].mlp.to(device) for model in (longctx.patch(moe(family)), moe(family))]
+    x = torch.randn(1, 9, 32, device=device)
+    assert_same_gradients(*(gradients(block, block(x).square().sum()) for block in blocks))
+    assert calls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_in_bfloat16_on_a_gpu(family, plan):
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64}
+    sizes |= {"initializer_range": 0.03, "num_experts_per_tok": 4}  # every expert, so that rounding changes no choice
+    sizes |= {"swiglu_limit": 7.0} if family == "gpt_oss" else {}
+    documents, model = random_documents(200, 1, 130), planned(moe(family, {}, **sizes).to("cuda", torch.bfloat16), plan)
+    got = step(model, [document.cuda() for document in documents])
+    expected = each_alone(moe(family, {}, **sizes), documents)[2]
+    assert_same_gradients({name: gradient.float().cpu() for name, gradient in got.items()}, expected, 0.05)

@@ -24,6 +24,7 @@ from longctx_kernels.runtime import say_once
 # The adapters of each weight, by its name. Each is made on use, so that a tile's checkpoint keeps no copy of it.
 Adapters = Mapping[str, Sequence[Callable[[], Adapter]]]
 
+_OTHER_COPIES = 2  # of the hidden state, as measured: for the rows that pad tiles, LoRA's rows and the router's scores
 _UNFUSED_COPIES = 5.3  # of an expert's inner values, in experts that are outside the interface
 
 
@@ -54,7 +55,9 @@ def activations(layer: nn.Module, shape: LayerShape) -> Activations:
     projected = 2 * inner if experts.has_gate else inner
     # The peak comes in the activation's backward, or when the rows of the input's gradient wait to be summed.
     peak = max(2 * projected + inner, projected + hidden)
-    return Activations(rest=shape.experts_per_token * (projected + inner), in_mlp=shape.experts_per_token * peak)
+    others = _OTHER_COPIES * shape.hidden_size
+    rest, in_mlp = (shape.experts_per_token * width + others for width in (projected + inner, peak))
+    return Activations(rest=rest, in_mlp=in_mlp)
 
 
 def _forward(
