@@ -11,6 +11,7 @@ from longctx_kernels.flash_attn.functions import (
     flash_attn_varlen_qkvpacked_func,
 )
 from longctx_kernels.flash_attn.kvcache import flash_attn_with_kvcache
+from longctx_kernels.indexer import select_keys
 
 __all__ = [
     "Spans",
@@ -22,4 +23,5 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "select_keys",
 ]

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
@@ -133,8 +134,14 @@ def mark_uninitialized(model: nn.Module) -> None:
         vars(module).pop("_is_hf_initialized", None)
 
 
-def read_mask_function(function: Callable[..., object]) -> tuple[bool, int | None]:
-    """Return whether a mask function is causal, and its window. Raise NotImplementedError for one that is not known.
+class MaskRule(NamedTuple):
+    is_causal: bool = False
+    window: int | None = None
+    chunk: int | None = None
+
+
+def read_mask_function(function: Callable[..., object]) -> MaskRule:
+    """Return what a mask function lets a query see. Raise NotImplementedError for one that is not known.
 
     transformers builds it from closures, whose names and variables this reads. Remove this when the mask interface
     is handed a description of the mask.
@@ -144,19 +151,22 @@ def read_mask_function(function: Callable[..., object]) -> tuple[bool, int | Non
     captured = inspect.getclosurevars(function).nonlocals if known else {}
     match qualified.split(".")[0] if known else None:
         case "causal_mask_function":
-            return True, None
+            return MaskRule(is_causal=True)
         case "sliding_window_overlay":
-            return False, captured["sliding_window"]
+            return MaskRule(window=captured["sliding_window"])
+        case "chunked_overlay":
+            return MaskRule(chunk=captured["chunk_size"])
         case "bidirectional_mask_function" | "packed_sequence_mask_function":  # longctx finds the documents itself
-            return False, None
+            return MaskRule()
         case "remap_positions_for_packed_sequence":
             return read_mask_function(captured["mask_function"])
         case "and_masks":
-            parts = [read_mask_function(part) for part in captured["mask_functions"]]
-            return any(causal for causal, _ in parts), min((window for _, window in parts if window), default=None)
+            causal, windows, chunks = zip(*map(read_mask_function, captured["mask_functions"]), strict=True)
+            if len(set(chunks) - {None}) + any(windows) <= 1:
+                return MaskRule(any(causal), *(min(filter(None, sizes), default=None) for sizes in (windows, chunks)))
         case "or_masks":
             first, *additions = captured["mask_functions"]
-            return (False, None) if any(map(_has_image_blocks, additions)) else read_mask_function(first)
+            return MaskRule() if any(map(_has_image_blocks, additions)) else read_mask_function(first)
     raise NotImplementedError(f"longctx cannot apply the mask function {qualified}")
 
 

@@ -11,6 +11,7 @@ from longctx._compat.transformers import attention_implementation
 from longctx.hf import implicit_state
 from longctx.hf.activations import offloading_as_needed
 from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext
+from longctx.hf.batch.key_blocks import KeyBlocks
 from longctx.hf.batch.layout import has_gaps
 from longctx.hf.batch.padding import RightPadding
 from longctx.hf.batch.recurrence import Recurrence
@@ -68,7 +69,11 @@ def decoder_forward(state: PatchState, decoder: PreTrainedModel, stock: Forward,
         elif moved := Sharing.if_it_pays(state, arguments, batch, input_ids):
             arguments, batch = moved.arguments, moved.batch
         recurrence = Recurrence(batch.segments) if mixers.recurrent else None
-        batch = dataclasses.replace(batch, plan=_plan(state, batch, checkpointed), recurrence=recurrence)
+        key_blocks = None if mixers.index_block_size is None else KeyBlocks(batch.segments, mixers.index_block_size)
+        plan = _plan(state, batch, checkpointed)
+        batch = dataclasses.replace(batch, plan=plan, recurrence=recurrence, key_blocks=key_blocks)
+    elif mixers.index_block_size is not None:  # given these, transformers lays an indexer's keys out for no cache
+        arguments = {name: value for name, value in arguments.items() if not name.startswith("cu_seq_lens")}
 
     watched = mixers.mixing_layers
     with growing_in_place(cache), implicit_state.decoder_pass(state.info, batch, checkpointed, watched) as observed:
@@ -100,6 +105,8 @@ def _returns_cache(state: PatchState, arguments: dict[str, Any], batch: BatchCon
         reason = "a batch with branches returns no KV cache"
     elif state.mixers.recurrent and (documents.is_packed() or has_gaps(documents.real)):
         reason = "a cache has one recurrent state for each row, so packed rows, and padding inside a row, return none"
+    elif state.mixers.index_block_size is not None and documents.is_packed():
+        reason = "a cache holds an indexer's keys for one document in each row, so packed rows return none"
     else:
         return True
     if asked:

@@ -38,6 +38,8 @@ def describe_batch(state: PatchState, arguments: dict[str, Any]) -> BatchContext
         refuse_packing(state.mixers.out_of_reach, documents)
         if cache is not None and state.mixers.recurrent and real.shape[1] > 1:
             refuse_packing("one recurrent state for each row in its cache", documents, "pass no cache")
+        if cache is not None and state.mixers.index_block_size is not None and real.shape[1] > 1:
+            refuse_packing("an indexer whose cache holds one document in each row", documents, "pass no cache")
     else:
         _check_shardable(state, form)
         documents = Documents.of_shard(real)

@@ -29,6 +29,12 @@ class LayerShape:
     mlp_width: int
     experts_per_token: int  # 0 in a dense layer
     expert_width: int
+    chunk: int | None = None  # of chunked attention
+    streams: int = 1  # residual streams, each of the hidden size
+    # Of indexed attention: the indexer's heads times their dim, the keys that a query selects, and how many at a time.
+    index_width: int = 0
+    index_budget: int = 0
+    index_block_size: int = 1
 
     @property
     def query_width(self) -> int:
@@ -139,6 +145,10 @@ class ModelInfo:
         uses = Counter(weights.values())
         return [path for path, module in self.model.named_modules() if module in weights and uses[weights[module]] > 1]
 
+    def indexers(self) -> list[str]:
+        """Return the paths of the modules that select attention's keys. No gradient reaches them."""
+        return [path for path, _ in self.model.named_modules() if path.endswith(".indexer")]
+
     def towers(self) -> list[str]:
         """Return the paths of the outermost modules that text never reaches, such as a vision tower."""
         text, found = self.text_modules(), list[str]()
@@ -183,4 +193,9 @@ def _layer_shape(kind: str, config: PreTrainedConfig) -> LayerShape:
         mlp_width=mlp_width,
         experts_per_token=size(*_EXPERTS_PER_TOKEN),
         expert_width=size("moe_intermediate_size") or mlp_width,
+        chunk=getattr(config, "attention_chunk_size", None) if kind == "chunked_attention" else None,
+        streams=size("hc_count", "hc_mult") or 1,
+        index_width=size("indexer_n_heads", "index_n_heads") * size("indexer_head_dim", "index_head_dim"),
+        index_budget=size("indexer_budget", "index_topk"),
+        index_block_size=size("index_group_size") or 1,
     )

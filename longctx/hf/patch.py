@@ -20,8 +20,11 @@ from longctx.hf.layers import rope_tables
 from longctx.hf.layers.fp8 import fp8_candidates, use_fp8
 from longctx.hf.layers.fusion import fuse
 from longctx.hf.loss.forward import causal_lm_forward
+from longctx.hf.mixers import temperature
 from longctx.hf.mixers.attention_function import NAME, attend
-from longctx.hf.mixers.finding import find_mixers, sparse_attention_in_config
+from longctx.hf.mixers.finding import find_mixers, unknown_sparse_attention
+from longctx.hf.mixers.indexed.forwards import patch_indexed_attention
+from longctx.hf.mixers.indexed.helpers import takes_selection
 from longctx.hf.mixers.recurrent.costs import UNKNOWN
 from longctx.hf.mixers.recurrent.forwards import patch_mixer
 from longctx.hf.model_info import ModelInfo
@@ -78,6 +81,8 @@ def apply_patch(model: Model, options: PatchOptions) -> Model:
     check_backend_name(options.attention_backend)
     info = ModelInfo.of(model)
     check_patchable(info)
+    if options.fp8_attention and info.indexers():
+        raise NotImplementedError("fp8_attention cannot run indexed attention; turn it off")
     fp8_linears = fp8_candidates(info) if options.fp8_linear else []
     register()
     unpatch(model)
@@ -99,6 +104,12 @@ def apply_patch(model: Model, options: PatchOptions) -> Model:
     fuse(decoder)
     for module, mixer in state.mixers.recurrent.items():
         patch_mixer(module, is_known=mixer.name != UNKNOWN)
+    for module in decoder.modules():
+        if state.mixers.index_block_size is not None and takes_selection(module):
+            patch_indexed_attention(module)
+        if vars(module).get(temperature.SWITCH):
+            state.originals.append((module, temperature.SWITCH, getattr(module, temperature.SWITCH)))
+            setattr(module, temperature.SWITCH, False)
     for linear in fp8_linears:
         use_fp8(linear)
     rope_tables.keep_exact(outer, decoder)
@@ -144,8 +155,8 @@ def check_patchable(info: ModelInfo) -> None:
         reason = "it does not use transformers' attention interface"
     elif "position_ids" not in parameters:
         reason = "it takes no position_ids"
-    elif kinds := sparse_attention_in_config(decoder.config):
-        reason = f"it has chunked or sparse attention ({', '.join(kinds)})"
+    elif name := unknown_sparse_attention(info):
+        reason = f"it has {name}"
     else:
         return
     raise NotImplementedError(f"longctx cannot patch {type(model).__name__}: {reason}")

@@ -97,6 +97,16 @@ class LayerRun:
         self._results.append([self.keep(result) for result in results])
         return results
 
+    def once(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Return a result that attention needs and that has no gradient. It is kept along with attention's own."""
+        if not self._keeps_attention:
+            return compute()
+        if self._replays is not None:
+            return _fetch(*next(self._replays))
+        result = compute()
+        self._results.append([self.keep(result)])
+        return result
+
     def keep(self, tensor: Tensor) -> Tensor | OffloadedTensor:
         if not self.offload or tensor.numel() == 0:
             return tensor.detach()

@@ -79,7 +79,8 @@ def test_weights_are_drawn_again_only_once_marked():
 
 
 def test_mask_functions_are_read():
-    assert compat.read_mask_function(masking_utils.causal_mask_function) == (True, None)
-    assert compat.read_mask_function(masking_utils.sliding_window_causal_mask_function(5)) == (True, 5)
+    assert compat.read_mask_function(masking_utils.causal_mask_function) == (True, None, None)
+    assert compat.read_mask_function(masking_utils.sliding_window_causal_mask_function(5)) == (True, 5, None)
+    assert compat.read_mask_function(masking_utils.chunked_causal_mask_function(4, None)) == (True, None, 4)
     with pytest.raises(NotImplementedError, match="mask function"):
         compat.read_mask_function(masking_utils.and_masks(masking_utils.causal_mask_function, lambda *_: True))

@@ -30,6 +30,7 @@ SIZES = {
     r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|depth|num_blocks": LAYERS,
     r"(swa_)?num_key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": 2,
     r"index(er)?_kv_heads": 1,
+    r"index(er)?_n_heads": 24,  # with few, ReLU leaves many scores at 0, and the unpatched model breaks ties at will
     r"(.*_)?heads|n_head": 4,
     r"qk_rope_head_dim|rotary_dim": 8,
     r"(.*_)?head_dim|d_head|dim_head|d_kv|kv_channels|mamba_d_head": 16,
@@ -41,6 +42,7 @@ SIZES = {
     # Each of these is passed well within a document.
     r".*window(_size|_len)?|local_attention|.*chunk_size|block_size|floor_scale|log_scaling_n_floor|rel_extent": 6,
     r"index(er)?_(topk|budget)": 4,
+    r"indexer_compress_ratio|index_kpool": 2,
     r".*(dropout|pdrop|layerdrop|jitter_noise).*": 0.0,
     r".*soft_?cap(ping)?": 1.5,
     r"max_position_embeddings|n_positions|max_seq_len": 256,
@@ -53,8 +55,8 @@ SWITCHED_ON = {
     "num_key_value_heads": 2, "head_dim": 16, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2,
 }  # fmt: skip
 _INDEXER = {
-    "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 4,
-    "indexer_compress_ratio": 4,
+    "indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
 }  # fmt: skip
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
 _ROPE_OF_8, _ROPE_OF_16 = {"rope_parameters": _ROPE}, {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}}

@@ -14,7 +14,9 @@ NOT_TESTED = "not tested"
 HEADER = "| Padded | Packed | Sequence parallel | Cause | Families |\n|---|---|---|---|---|\n"
 CAUSES = {
     "recurrent|convolution": "recurrent or convolution layers",
-    "chunked or sparse": "chunked or sparse attention",
+    "compressed keys": "attention over compressed keys",
+    "two rounds": "an indexer that selects in two rounds, from keys rounded to 4 bits",
+    "top-k helpers": "an indexer from before transformers' top-k helpers",
     "encoder-decoder": "an encoder, or half of an encoder-decoder",
     "bidirectional": "a bidirectional mask",
     "attention mask": "computes with its mask",

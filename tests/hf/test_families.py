@@ -34,7 +34,7 @@ def test_every_family(part):
         "gemma4_unified_text",  # layers differ in size, and share K and V
         "mllama",  # skips layers, and get_decoder() is the whole model
         "recurrent_gemma",  # does not mask padding out of its convolution
-        "deepseek_v32",
+        "deepseek_v4",
         "doge",
     ],
 )
@@ -64,8 +64,10 @@ def test_the_walk_notices_what_attention_ignores(family, ignored, monkeypatch):
     longctx.register()
 
 
-def test_a_temperature_that_follows_the_place_in_the_row():
-    model = longctx.patch(tiny_family("llama4_text", layer_types=["full_attention"] * 4))
+def test_attention_alone_refuses_a_temperature_that_follows_the_place_in_the_row():
+    longctx.register()
+    model = tiny_family("llama4_text", layer_types=["full_attention"] * 4)
+    model.set_attn_implementation("longctx")
     with pytest.raises(NotImplementedError, match="temperature"):
         model(**packed(random_documents(9, 9)))
 

@@ -32,13 +32,15 @@ TARGETS = [*PORTABLE, *HOPPER]
 GPU_TARGETS = [target("triton", "cuda", torch.bfloat16, gpu), HOPPER[0]]
 
 
-def plain_attention(q, k, v, lo, hi, scale=None, softcap=None, sinks=None):
+def plain_attention(q, k, v, lo, hi, scale=None, softcap=None, sinks=None, indices=None, block_size=1):
     group = q.shape[1] // k.shape[1]
     scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(group, 1)) * (scale or q.shape[2] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     key = torch.arange(len(k), device=q.device)
     seen = (key >= lo[:, None]) & (key < hi[:, None])
+    if indices is not None:
+        seen &= (indices[:, :, None] == key // block_size).any(1)
     scores = scores.masked_fill(~seen, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1).to(q.dtype)], 2)

@@ -8,6 +8,7 @@ from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from longctx_kernels import runtime
 from longctx_kernels.attention import ops
@@ -15,21 +16,22 @@ from longctx_kernels.attention.contract import Options, Problem
 from longctx_kernels.attention.dispatch import check_backend_name
 from longctx_kernels.attention.dropout import draw_seed
 from longctx_kernels.attention.spans import MAX_TOKENS, Spans
+from longctx_kernels.runtime import cdiv
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, scale: float | None = ..., softcap: float | None = ...,
-    sinks: Tensor | None = ..., fp8: bool = ..., deterministic: bool = ..., return_lse: Literal[False] = ...,
-    backend: str | None = ...,
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, indices: Tensor | None = ..., block_size: int = ...,
+    scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ..., fp8: bool = ...,
+    deterministic: bool = ..., return_lse: Literal[False] = ..., backend: str | None = ...,
 ) -> Tensor: ...  # fmt: skip
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, scale: float | None = ..., softcap: float | None = ...,
-    sinks: Tensor | None = ..., fp8: bool = ..., deterministic: bool = ..., return_lse: Literal[True],
-    backend: str | None = ...,
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, indices: Tensor | None = ..., block_size: int = ...,
+    scale: float | None = ..., softcap: float | None = ..., sinks: Tensor | None = ..., fp8: bool = ...,
+    deterministic: bool = ..., return_lse: Literal[True], backend: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
@@ -39,6 +41,8 @@ def attention(
     v: Tensor,
     spans: Spans,
     *,
+    indices: Tensor | None = None,
+    block_size: int = 1,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -54,6 +58,9 @@ def attention(
         k: [keys, kv_heads, dim]; `kv_heads` divides `heads`.
         v: [keys, kv_heads, value_dim].
         spans: the keys that each query sees.
+        indices: [tokens, count]; a query sees only these keys of its span, in all its heads. Their order and any
+            repeats do not matter, and -1 stands for none.
+        block_size: index `i` stands for the keys `i * block_size <= j < (i + 1) * block_size`.
         scale: multiplies the scores; dim ** -0.5 by default.
         softcap: scaled scores become softcap * tanh(score / softcap).
         sinks: [heads]; the score of one more key, whose value is zero.
@@ -63,7 +70,10 @@ def attention(
         backend: "hopper", "cudnn", "triton" or "torch"; by default the fastest that can run the call.
     """
     options = Options(scale=scale, softcap=softcap, deterministic=deterministic, fp8=fp8, backend=backend)
-    out, lse = add_sinks(*AttentionCall.checked(q, k, v, spans, options).run(), sinks)
+    call = AttentionCall.checked(q, k, v, spans, options)
+    if indices is not None:
+        call = call.selecting(_distinct(indices, block_size, call), block_size)
+    out, lse = add_sinks(*call.run(), sinks)
     return (out, lse) if return_lse else out
 
 
@@ -89,6 +99,12 @@ class AttentionCall(Problem):
         seed = draw_seed(q.device) if options.dropout else None
         # All by keyword: torch 2.11 fails to trace positional arguments to a dataclass with keyword-only fields.
         return AttentionCall(q=q, k=k, v=v, lo=spans.lo, hi=spans.hi, seed=seed, **keywords)
+
+    def selecting(self, indices: Tensor, block_size: int) -> AttentionCall:
+        """Return this call on only these blocks of keys, which are as `Problem.indices` says."""
+        if self.fp8:
+            raise NotImplementedError("FP8 attention takes no selected keys; turn it off")
+        return replace(self, indices=indices, block_size=block_size)
 
     def as_part(self, number: int) -> AttentionCall:
         """Return this call with a dropout mask of its own, as one of several that share a seed."""
@@ -117,6 +133,23 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, T
     from longctx_kernels.attention.triton.sinks import ScaleHeads
 
     return ScaleHeads.apply(out.contiguous(), share.contiguous()), with_sinks
+
+
+def _distinct(indices: Tensor, block_size: int, problem: Problem) -> Tensor:
+    """Return a caller's indices in int32, with -1 for those that repeat or lie outside the keys."""
+    if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
+        raise ValueError("indices must be an int32 or int64 tensor")
+    if indices.ndim != 2 or len(indices) != len(problem.q) or indices.device != problem.q.device:
+        raise ValueError(
+            f"indices must be [{len(problem.q)}, count] on {problem.q.device}, "
+            f"not {list(indices.shape)} on {indices.device}"
+        )
+    if not isinstance(block_size, int) or block_size < 1:
+        raise ValueError(f"block_size must be a whole number from 1 up, not {block_size}")
+    inside = (indices >= 0) & (indices < cdiv(len(problem.k), block_size))
+    indices = indices.where(inside, -1).int().sort(1).values
+    repeats = indices == functional.pad(indices, (1, 0), value=-1)[:, :-1]
+    return indices.masked_fill(repeats, -1) if indices.shape[1] else indices.new_full((len(indices), 1), -1)
 
 
 def checked_scale(q: Tensor, scale: float | None, softcap: float | None) -> float:

@@ -19,6 +19,7 @@ class Options:
     deterministic: bool = False
     fp8: bool = False
     dropout: float = 0.0
+    block_size: int = 1  # the keys that one of a problem's `indices` stands for
     sm_margin: int = 0  # multiprocessors that a persistent kernel leaves free, so that transfers can overlap it
     backend: str | None = None  # the backend to insist on; by default the fastest that can run the call
 
@@ -42,12 +43,14 @@ class Problem(Options):
     seed: Tensor | None = None  # with dropout: two int32, which settle its mask
     slopes: Tensor | None = None  # ALiBi: [heads, tokens] in float32, and a score loses slope * |diagonal - key|
     diagonal: Tensor | None = None  # with slopes: [tokens], int32
+    # [tokens, count], int32: the blocks of keys that a query sees within its span, each once. Below 0 is none.
+    indices: Tensor | None = None
     _: KW_ONLY
     scale: float = field()
 
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    def tensors(self) -> tuple[Any, ...]:
         """Return the tensors, in the order in which the constructor and the custom ops take them."""
-        return self.q, self.k, self.v, self.lo, self.hi, self.seed, self.slopes, self.diagonal
+        return self.q, self.k, self.v, self.lo, self.hi, self.seed, self.slopes, self.diagonal, self.indices
 
     def with_torch_settings(self) -> Problem:
         """Return this problem, made deterministic if `torch.use_deterministic_algorithms` is on."""

@@ -27,21 +27,21 @@ _tried_in_parts: set[tuple[object, ...]] = set()
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """Return `out` and `lse` from the fastest backend that works."""
-    return _run(problem, lambda name: load_backend(name).forward(problem))
+    return _run(problem, lambda name: kernels_for(name, problem).forward(problem))
 
 
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v from the fastest backend that works."""
-    return _run(problem, lambda name: load_backend(name).backward(problem, out, lse, d_out, d_lse))
+    return _run(problem, lambda name: kernels_for(name, problem).backward(problem, out, lse, d_out, d_lse))
 
 
 def choose_backward_in_parts(problem: Problem) -> type[BackwardInParts] | None:
     """Return the chosen backend's own backward in parts, if it has one for `problem` and that works."""
 
     def tried(name: str) -> type[BackwardInParts] | None:
-        in_parts = load_backend(name).backward_in_parts
+        in_parts = kernels_for(name, problem).backward_in_parts
         if in_parts is None or not in_parts.takes(problem):
             return None
         if _variant(name, problem) not in _tried_in_parts:  # half-way around a ring is too late to change backends
@@ -98,6 +98,15 @@ def load_backend(name: str) -> Kernels:
     return BACKENDS[name].load()
 
 
+def kernels_for(name: str, problem: Problem) -> Kernels:
+    """Return a backend's entry points for `problem`. On a GPU, a selection adds the kernels that gather keys."""
+    if problem.indices is None or name == "torch":
+        return load_backend(name)
+    from longctx_kernels.attention.sparse.plan import with_selection
+
+    return with_selection(load_backend(name))
+
+
 def _run(problem: Problem, step: Callable[[str], Result]) -> Result:
     """Return `step` of the chosen backend's name, choosing again for as long as backends fail."""
     while True:
@@ -122,7 +131,7 @@ def _is_device_error(error: Exception) -> bool:
 def _variant(name: str, problem: Problem) -> tuple[object, ...]:
     """Return what decides which of a backend's kernels a call compiles."""
     q, v = problem.q, problem.v
-    features = problem.softcap, problem.deterministic, problem.seed is None, problem.slopes is None
+    features = problem.softcap, problem.deterministic, *(t is None for t in problem.tensors())
     return name, q.device, q.dtype, q.shape[1:], v.shape[1:], *features
 
 

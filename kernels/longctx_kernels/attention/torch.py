@@ -123,11 +123,21 @@ def _scores(queries: Tensor, keys: slice, problem: Problem) -> Tensor:
 def _bias_and_hide(scores: Tensor, rows: slice, keys: slice, problem: Problem) -> Tensor:
     key = torch.arange(keys.start, keys.stop, device=scores.device)
     hidden = (key < problem.lo[rows, None]) | (key >= problem.hi[rows, None])
+    if problem.indices is not None:
+        hidden |= ~_is_selected(problem.indices[rows], key, keys, problem.block_size)
     by_head = scores.view(-1, *hidden.shape)
     if problem.slopes is not None and problem.diagonal is not None:
         by_head -= problem.slopes[:, rows, None].to(scores.dtype) * (problem.diagonal[rows, None] - key).abs()
     by_head.masked_fill_(hidden, -torch.inf)
     return scores
+
+
+def _is_selected(indices: Tensor, key: Tensor, keys: slice, block_size: int) -> Tensor:
+    """Return which keys of a tile each of its queries has selected."""
+    first, last = keys.start // block_size, (keys.stop - 1) // block_size
+    marks = indices.new_zeros(len(indices), last - first + 3, dtype=torch.bool)  # a column at each end takes the rest
+    marks.scatter_(1, indices.long().clamp(first - 1, last + 1) - (first - 1), True)
+    return marks[:, key // block_size - (first - 1)]
 
 
 def _dropout_factors(weights: Tensor, rows: slice, keys: slice, problem: Problem) -> Tensor:

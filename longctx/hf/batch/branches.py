@@ -21,17 +21,22 @@ class BranchSpans(NamedTuple):
 
     own: Spans
     queries: Tensor  # those that see a trunk
-    keys: Tensor | None  # with a window, each branch has a copy of the few keys that it reaches
+    keys: Tensor | None  # with a window or chunks, each branch has a copy of the few keys that it reaches
     trunk: Spans  # of those queries, on those keys or else on all
 
     @staticmethod
-    def of(segments: Segments, window: int | None) -> BranchSpans:
+    def of(segments: Segments, window: int | None, chunk: int | None) -> BranchSpans:
         branches, device = segments.forks.nonzero()[:, 0], segments.device
         firsts = segments.starts[segments.trunks]
         branches = branches[(firsts + segments.forks)[branches].argsort(stable=True)]  # spans may never step back
         starts, lengths = segments.starts[branches], segments.lengths[branches]
         firsts, forks, keys = firsts[branches], segments.forks[branches], None
-        if window is None:
+        if chunk is not None:  # only the queries in the chunk of the fork see the trunk
+            reached = forks % chunk
+            lengths = torch.minimum(lengths, -forks % chunk)
+            keys, ends = ranges(firsts + forks - reached, reached).to(device), reached.cumsum(0)
+            lo, hi = (ends - reached).repeat_interleave(lengths), ends.repeat_interleave(lengths)
+        elif window is None:
             lo, hi = firsts.repeat_interleave(lengths), (firsts + forks).repeat_interleave(lengths)
         else:
             lengths, reached = lengths.clamp(max=window), forks.clamp(max=window)
@@ -42,7 +47,7 @@ class BranchSpans(NamedTuple):
             room = window - 1 - ranges(torch.zeros_like(lengths), lengths)
             lo = hi - torch.minimum(room, reached.repeat_interleave(lengths))
         count = sum(segments.lengths_in_order) if keys is None else len(keys)
-        own = Spans.causal(segments.lengths_in_order, window, device)
+        own = Spans.causal(_lengths_in_chunks(segments, chunk), window, device)
         return BranchSpans(own, ranges(starts, lengths).to(device), keys, Spans(lo.to(device), hi.to(device), count))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, run: Run) -> tuple[Tensor, Tensor]:
@@ -57,3 +62,12 @@ class BranchSpans(NamedTuple):
         merged = torch.lerp(own_out.to(share.dtype), trunk_out.to(share.dtype), share).to(out.dtype)
         merged_lse = torch.logaddexp(own_lse, trunk_lse)
         return out.index_copy(0, self.queries, merged), lse.index_copy(1, self.queries, merged_lse)
+
+
+def _lengths_in_chunks(segments: Segments, chunk: int | None) -> list[int]:
+    """Return the segments' lengths in order, each cut wherever a chunk of its document ends."""
+    if chunk is None:
+        return segments.lengths_in_order
+    begins = (ranges(segments.forks, segments.lengths) % chunk == 0).index_fill(0, segments.starts, True)
+    lengths = begins.nonzero()[:, 0].diff(append=torch.tensor([len(begins)])).tolist()
+    return lengths + segments.lengths_in_order[len(segments.lengths) :]

@@ -11,7 +11,8 @@ from torch import Tensor
 from longctx.hf.batch.branches import BranchSpans
 from longctx.hf.batch.cached_layout import CachedLayout
 from longctx.hf.batch.documents import Documents
-from longctx.hf.batch.layout import Layout
+from longctx.hf.batch.key_blocks import KeyBlocks
+from longctx.hf.batch.layout import Layout, query_offsets
 from longctx.hf.batch.masks import CausalMask
 from longctx.hf.batch.recurrence import Recurrence
 from longctx.hf.batch.segments import Segments
@@ -36,7 +37,7 @@ class _Layouts:
 
     def __init__(self) -> None:
         self.by_kind: dict[tuple[object, ...], Layout | CachedLayout] = {}
-        self.branches_by_window: dict[int | None, BranchSpans] = {}
+        self.branches: dict[tuple[int | None, int | None], BranchSpans] = {}
         self.segments: Segments | None = None
 
 
@@ -52,6 +53,7 @@ class BatchContext:
     fp8_linear: bool = False
     attention_backend: str | None = None
     recurrence: Recurrence | None = None  # in a hybrid, unless the call has a cache and so each row is one sequence
+    key_blocks: KeyBlocks | None = None  # the same, in a model with indexed attention
     _layouts: _Layouts = field(default_factory=_Layouts)
 
     def with_tokens(
@@ -79,14 +81,20 @@ class BatchContext:
         real, begins, _ = self.documents
         return self.shard is None and not (begins[:, 1:] | (real[:, 1:] & ~real[:, :-1])).any()
 
-    def branch_spans(self, window: int | None) -> BranchSpans:
-        if window not in self._layouts.branches_by_window:
-            self._layouts.branches_by_window[window] = BranchSpans.of(self.segments, window)
-        return self._layouts.branches_by_window[window]
+    def branch_spans(self, mask: CausalMask) -> BranchSpans:
+        if (kind := (mask.window, mask.chunk)) not in self._layouts.branches:
+            self._layouts.branches[kind] = BranchSpans.of(self.segments, *kind)
+        return self._layouts.branches[kind]
+
+    def query_offsets(self, mask: CausalMask) -> Tensor:
+        """Return how many tokens of its document come before each of this rank's."""
+        if self.shard is not None:
+            return self.shard.local_part(self.shard.documents.offsets())
+        return query_offsets(self.documents, self.position_ids, mask)
 
     def layout(self, mask: CausalMask, query: Tensor, key: Tensor, decodes: bool) -> Layout | CachedLayout:
         """Return the layout for one layer's attention. Layers with the same kind of mask share one."""
-        kind = mask.window, mask.first_key, mask.padding is None, key.shape[2], query.device, decodes
+        kind = mask.window, mask.chunk, mask.first_key, mask.padding is None, key.shape[2], query.device, decodes
         if kind not in self._layouts.by_kind:
             documents = self.documents.to(query.device)
             build = CachedLayout.of if decodes else Layout.of

@@ -83,6 +83,13 @@ class Documents(NamedTuple):
         index = _columns(self.real)
         return index - index.where(self.begins, 0).cummax(1).values
 
+    def offsets(self) -> Tensor:
+        """Return how many real tokens of its document come before each token. A branch's include its trunk's."""
+        counts = self.real.cumsum(1)
+        at_begin = counts if self.forks is None else counts - self.forks
+        begin = _columns(self.real).where(self.begins, 0).cummax(1).values
+        return counts - at_begin.gather(1, begin)
+
     def lengths(self, position_ids: Tensor) -> Tensor:
         """Return for each token its document's last position plus one, and 0 for padding."""
         document = self.begins.cumsum(1)

@@ -58,7 +58,21 @@ def first_seen(documents: Documents, own: Tensor, row_start: Tensor, position_id
     continued = torch.maximum(row_start, own - text_positions(position_ids).to(own.device).clamp(min=0))
     start = torch.where(documents.begins.cumsum(1) == 1, continued, own)
     lo = start.where(documents.begins, 0).cummax(1).values
+    if mask.chunk is not None:
+        return torch.maximum(lo, own - query_offsets(documents, position_ids, mask) % mask.chunk)
     return lo if mask.window is None else torch.maximum(lo, own + 1 - mask.window)
+
+
+def query_offsets(documents: Documents, position_ids: Tensor, mask: CausalMask) -> Tensor:
+    """Return how many real tokens of its document come before each query, in this call or in the cache."""
+    device = documents.real.device
+    cached = torch.as_tensor(mask.first_key + mask.first_query, device=device)
+    if mask.padding is not None:
+        is_cached = torch.arange(mask.padding.shape[1], device=device) < cached
+        cached = (mask.padding.to(device) * is_cached).sum(1, keepdim=True)
+    offsets = documents.offsets()
+    continued = torch.minimum(cached, text_positions(position_ids).to(device) - offsets).clamp(min=0)
+    return offsets + continued * (documents.begins.cumsum(1) == 1)
 
 
 def query_slots(mask: CausalMask, query: Tensor) -> Tensor:

@@ -15,12 +15,16 @@ from longctx._compat.transformers import read_mask_function
 
 @dataclass
 class CausalMask:
-    """Query i is key `first_query + i`, and sees the real keys of its document up to itself, `window` at most."""
+    """Query i is key `first_query + i`, and sees the real keys of its document up to itself.
+
+    It sees `window` of them at most, or else only those of its own `chunk`. Chunks count from the document's start.
+    """
 
     padding: Tensor | None  # the caller's 2D mask, over every token so far
     first_key: int  # in `padding`; a sliding cache has dropped those before it
     first_query: int | Tensor
     window: int | None
+    chunk: int | None = None
     # In a model that is not patched, the mask is all that layers share, so it holds their BatchContext and its source.
     batch: Any = None
     cu_seq_lens: Tensor | None = None
@@ -73,14 +77,14 @@ def describe_mask(
     **_: Any,
 ) -> MaskTensor:
     """Return a description of the mask. This is the function registered with AttentionMaskInterface."""
-    causal, window = read_mask_function(mask_function)
+    causal, window, chunk = read_mask_function(mask_function)
     if not causal:
         raise NotImplementedError(NOT_CAUSAL)
     if attention_mask is not None and (attention_mask.ndim != 2 or len(attention_mask) != batch_size):
         raise ValueError(f"attention_mask must be [{batch_size}, tokens], not {list(attention_mask.shape)}")
     carrier = torch.ones(batch_size, 1, 1, 1, dtype=torch.bool, device=device).as_subclass(MaskTensor)
     # The subtraction also copies a static cache's offset, which the first layer advances in place.
-    carrier.mask = CausalMask(attention_mask, kv_offset, q_offset - kv_offset, window)
+    carrier.mask = CausalMask(attention_mask, kv_offset, q_offset - kv_offset, window, chunk)
     return carrier
 
 

@@ -19,7 +19,7 @@ class Shard:
         self.documents, self.input_ids, self.position_ids = documents, input_ids, position_ids
         self.sequence = ShardedSequence(input_ids.shape[1], groups, input_ids.device)
         self.loss_weight: Tensor | float = 1.0
-        self._spans: dict[int | None, list[Spans | None]] = {}
+        self._spans: dict[tuple[int | None, int | None], list[Spans | None]] = {}
 
     def local_part(self, whole: Tensor, padding: int = 0) -> Tensor:
         """Return this rank's [1, tokens] of the whole batch's."""
@@ -29,10 +29,11 @@ class Shard:
     def segments(self) -> Segments:
         return Segments.of(self.documents, self.sequence)
 
-    def spans(self, window: int | None) -> list[Spans | None]:
-        if window not in self._spans:
-            starts = self.documents.begins[0].nonzero()[:, 0]
+    def spans(self, window: int | None, chunk: int | None) -> list[Spans | None]:
+        if (window, chunk) not in self._spans:
+            begins = self.documents.begins if chunk is None else self.documents.offsets() % chunk == 0
+            starts = begins[0].nonzero()[:, 0]
             cu_seq_lens = torch.cat([starts, starts.new_full((1,), self.sequence.tokens)])
             whole = Spans.from_cu_seqlens(cu_seq_lens, cu_seq_lens, window=window)
-            self._spans[window] = self.sequence.local_spans(whole)
-        return self._spans[window]
+            self._spans[window, chunk] = self.sequence.local_spans(whole)
+        return self._spans[window, chunk]

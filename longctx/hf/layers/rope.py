@@ -17,17 +17,17 @@ _PROBED_DIM = 16
 
 def with_fused_rope(module: nn.Module) -> Forward | None:
     """Return the forward for `module` with RoPE fused, if it applies RoPE to the two halves of each head."""
-    return forward_with_our_rope if under_decorators(type(module).forward, _finding_our_rope) else None
+    return forward_with_our_rope if under_decorators(type(module).forward, finding_our_rope) else None
 
 
 def forward_with_our_rope(module: nn.Module, _stock: Forward, *args: Any, **kwargs: Any) -> Any:
     """Run the forward of a module that `with_fused_rope` recognised."""
-    forward = under_decorators(type(module).forward, _finding_our_rope)
+    forward = under_decorators(type(module).forward, finding_our_rope)
     assert forward is not None
     return forward(module, *args, **kwargs)
 
 
-def _finding_our_rope(forward: FunctionType) -> Forward | None:
+def finding_our_rope(forward: FunctionType) -> Forward | None:
     """Return a copy of an attention forward that finds our RoPE among its globals.
 
     Assigning to the real globals would change every model of the family, patched or not.

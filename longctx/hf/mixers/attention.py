@@ -8,13 +8,19 @@ from longctx.memory.layer_plan import Activations
 _LSE_BYTES = 4
 
 
+def visible_pairs(lengths: np.ndarray, most: int | None = None) -> float:
+    """Return the pairs of a query and a key in causal attention, where a query sees `most` keys at most."""
+    reach = lengths if most is None else np.minimum(lengths, most)
+    return float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())
+
+
 class Attention(TokenMixer):
     """Spans keep each query within its document and off padding, and Ulysses and the ring shard it."""
 
     def flops(self, lengths: np.ndarray) -> float:
-        reach = lengths if self.shape.window is None else np.minimum(lengths, self.shape.window)
-        visible_pairs = float((reach * (reach + 1) / 2 + (lengths - reach) * reach).sum())
-        return 12 * self.shape.query_width * visible_pairs  # two products forward, and four backward
+        if (chunk := self.shape.chunk) is not None:
+            lengths = np.append(lengths % chunk, np.full((lengths // chunk).sum(), chunk))
+        return 12 * self.shape.query_width * visible_pairs(lengths, self.shape.window)  # 2 products forward, 4 backward
 
     def kept_bytes(self, value_bytes: int) -> list[int]:
         return [value_bytes * self.shape.query_width, _LSE_BYTES * self.shape.heads]

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from longctx.hf import implicit_state
+from longctx.hf.batch.branches import Run
 from longctx.hf.batch.cached_layout import CachedLayout
 from longctx.hf.batch.context import BatchContext
 from longctx.hf.batch.documents import Documents, check_cu_seq_lens, text_positions
 from longctx.hf.batch.layout import query_slots, real_keys_of
 from longctx.hf.batch.masks import ARBITRARY_MASK, NOT_CAUSAL, CausalMask, MaskTensor
 from longctx.hf.layers.rope_tables import refuse_length_dependent_rope, rope_parameter_sets
+from longctx.hf.mixers import temperature
 from longctx.hf.mixers.finding import other_mixers_in_config, refuse_packing
+from longctx.hf.mixers.indexed import cached
 from longctx.parallel.sequence import Call
 from longctx_kernels.attention.api import AttentionCall, add_sinks
 from longctx_kernels.attention.contract import Options
@@ -41,6 +44,7 @@ def attend(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    indices: Tensor | None = None,
     is_causal: bool | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
@@ -50,6 +54,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Take [batch, heads, tokens, dim], and return [batch, tokens, heads, dim] and no weights."""
     _refuse_unknown(others)
+    if indices is not None and (longctx_batch is None or attention_mask is not None or sliding_window):
+        raise NotImplementedError("longctx takes attention's selected keys (indices) only after longctx.patch(model)")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise NotImplementedError(NOT_CAUSAL)
     if isinstance(attention_mask, MaskTensor):
@@ -67,12 +73,18 @@ def attend(
     options = Options(
         scale=scaling, softcap=softcap, fp8=batch.fp8_attention, dropout=dropout, backend=batch.attention_backend
     )
-    if batch.has_branches or batch.shard is not None:
+    if temperature.is_taken_over(module):
+        query = temperature.scaled(module, query, batch.query_offsets(mask))
+    if indices is not None and batch.key_blocks is None:
+        return cached.attend(query, key, value, indices, options, s_aux), None
+    if indices is not None or batch.has_branches or batch.shard is not None:
         q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (query, key, value))
-        if batch.shard is None or batch.has_branches:
-            out = _attend_with_branches(batch, (q, k, v), mask.window, options, s_aux)
+        if indices is not None and batch.key_blocks is not None:
+            out = batch.key_blocks.attend((q, k, v), indices.flatten(0, 1), options, s_aux, _run_as_part(batch))
+        elif batch.shard is None or batch.has_branches:
+            out = _attend_with_branches(batch, (q, k, v), mask, options, s_aux)
         else:
-            spans = batch.shard.spans(mask.window)
+            spans = batch.shard.spans(mask.window, mask.chunk)
             out = batch.shard.sequence.attend((q, k, v), spans, options, sinks=s_aux, run=_run_once)
         return out.unflatten(0, (len(query), -1)), None
 
@@ -87,17 +99,19 @@ def attend(
 
 
 def _attend_with_branches(
-    batch: BatchContext, qkv: tuple[Tensor, Tensor, Tensor], window: int | None, options: Options, sinks: Tensor | None
+    batch: BatchContext, qkv: tuple[Tensor, Tensor, Tensor], mask: CausalMask, options: Options, sinks: Tensor | None
 ) -> Tensor:
     """Attend on the tokens in order. A shard trades them for heads over its whole group, as a recurrence does."""
 
-    def run(call: AttentionCall) -> tuple[Tensor, Tensor]:
-        return _run_once(call.as_part(batch.segments.group.rank))  # ranks may have been seeded alike
-
     def attend_in_order(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        return add_sinks(*batch.branch_spans(window).attend(q, k, v, options, run), sinks)[0]
+        return add_sinks(*batch.branch_spans(mask).attend(q, k, v, options, _run_as_part(batch)), sinks)[0]
 
     return batch.segments.in_order(attend_in_order, qkv[0].shape[1], qkv, [sinks])
+
+
+def _run_as_part(batch: BatchContext) -> Run:
+    """Return `_run_once` with a dropout mask for this rank alone, since ranks may have been seeded alike."""
+    return lambda call: _run_once(call.as_part(batch.segments.group.rank))
 
 
 def _refuse_unknown(others: dict[str, Any]) -> None:

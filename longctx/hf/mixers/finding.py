@@ -4,23 +4,27 @@ import functools
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from longctx._compat.transformers import is_stateful
 from longctx.hf.batch.documents import Documents
+from longctx.hf.mixers import temperature
 from longctx.hf.mixers.attention import Attention
 from longctx.hf.mixers.base import TokenMixer
+from longctx.hf.mixers.indexed.costs import IndexedAttention
+from longctx.hf.mixers.indexed.helpers import why_unknown
 from longctx.hf.mixers.recurrent.costs import UNKNOWN, Recurrent
 from longctx.hf.mixers.recurrent.replacing import CONVOLUTION, with_longctx_functions
 from longctx.hf.model_info import LayerShape, ModelInfo
 
 CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
-_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
+_INDEXED = "indexed_attention"
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention", _INDEXED}
 _LAYERS_WITHOUT_MIXER = {"mlp", "moe"}
-_SPARSE = ("chunked", "indexed", "sparse", "compressed")
 _FOUND = "mixers"
 _TEMPERATURE = "an attention temperature that follows a token's place in its row"
 
@@ -36,6 +40,11 @@ class Mixers:
     are_all_found: bool  # whether each of those is known to have one beforehand
     # Names whatever mixes tokens outside attention and the recurrent modules, so that rows cannot be packed or sharded.
     out_of_reach: str | None
+
+    @cached_property
+    def index_block_size(self) -> int | None:
+        """The keys that an indexer selects at a time, or None without indexed attention."""
+        return next((mixer.shape.index_block_size for mixer in self.all if isinstance(mixer, IndexedAttention)), None)
 
     @property
     def all(self) -> list[TokenMixer]:
@@ -68,11 +77,12 @@ def _find(info: ModelInfo) -> Mixers:
             mixing_layers.append(layer)
             are_all_found &= bool(own or attends)
         has_attention = attends or (not own and shape.kind in _ATTENTION_LAYERS)
-        by_layer.append((*own.values(), *([Attention("attention", shape)] if has_attention else [])))
+        by_layer.append((*own.values(), *([_attention(shape, layer)] if has_attention else [])))
     if not is_hybrid:
-        by_layer = [() if s.kind in _LAYERS_WITHOUT_MIXER else (Attention("attention", s),) for s in shapes]
+        pairs = zip(shapes, layers if is_aligned else [info.decoder] * len(shapes), strict=True)
+        by_layer = [() if shape.kind in _LAYERS_WITHOUT_MIXER else (_attention(shape, at),) for shape, at in pairs]
 
-    out_of_reach = _TEMPERATURE if getattr(info.config, "attn_temperature_tuning", False) else None
+    out_of_reach = None
     if convolutions.difference(*(module.modules() for module in recurrent)):
         out_of_reach = "convolution layers that take no cache"
     elif is_hybrid and not (recurrent and are_all_found):
@@ -84,13 +94,20 @@ def _find(info: ModelInfo) -> Mixers:
 
 def other_mixers_in_config(config: PreTrainedConfig) -> str | None:
     """Return a name for whatever a config shows to mix tokens, other than attention."""
-    is_tuned = getattr(config, "attn_temperature_tuning", False)
+    is_tuned = getattr(config, temperature.SWITCH, False)
     return _recurrent_layers_in_config(config) or (_TEMPERATURE if is_tuned else None)
 
 
-def sparse_attention_in_config(config: PreTrainedConfig) -> list[str]:
-    """Return the types of layer whose queries see something other than a range of keys that ends at themselves."""
-    return sorted({kind for kind in getattr(config, "layer_types", None) or () if any(s in str(kind) for s in _SPARSE)})
+def unknown_sparse_attention(info: ModelInfo) -> str | None:
+    """Return a name for attention whose queries see neither a range of keys nor a selection that longctx can make."""
+    kinds = {str(shape.kind) for shape in info.shapes}
+    if any("compressed" in kind for kind in kinds):
+        return "attention over compressed keys"
+    indexers = [type(info.model.get_submodule(path)) for path in info.indexers()]
+    if reason := next(filter(None, map(why_unknown, indexers)), None):
+        return reason
+    others = {kind for kind in kinds if "sparse" in kind or (kind == _INDEXED and not indexers)}
+    return f"sparse attention of another kind ({', '.join(sorted(others))})" if others else None
 
 
 def refuse_packing(mixer_name: str | None, documents: Documents, remedy: str = "") -> None:
@@ -119,9 +136,18 @@ def _text_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 def _recurrent_modules(module: nn.Module) -> list[nn.Module]:
     """Return the innermost modules that take a cache and do not attend. To generate, every mixer needs a cache."""
-    inner = [found for child in module.children() for found in _recurrent_modules(child)]
+    children = [child for name, child in module.named_children() if name != "indexer"]
+    inner = [found for child in children for found in _recurrent_modules(child)]
     takes_cache = not _parameters(type(module)).isdisjoint({*CACHE_NAMES, "use_cache"})
-    return [module] if not inner and takes_cache and not any(map(_attends, module.modules())) else inner
+    mixes = not inner or any(isinstance(child, nn.Conv1d) for child in children)  # as Qwen4's n-gram layer does
+    return [module] if mixes and takes_cache and not any(map(_attends, module.modules())) else inner
+
+
+def _attention(shape: LayerShape, layer: nn.Module) -> Attention:
+    if shape.kind != _INDEXED:
+        return Attention("attention", shape)
+    selects = any(name.endswith("indexer") for name, _ in layer.named_modules())
+    return IndexedAttention("indexed attention", shape, selects)
 
 
 def _recurrent(module: nn.Module, shape: LayerShape) -> Recurrent:

@@ -31,6 +31,8 @@ def why_not(problem: Problem) -> str | None:
         return "it has no dropout and no ALiBi"
     if problem.softcap is not None:
         return "it has no softcap"
+    if problem.indices is not None:
+        return "it takes no selected keys"
     if problem.fp8:
         return "it has no FP8"
     if problem.deterministic:

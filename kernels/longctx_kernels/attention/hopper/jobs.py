@@ -78,7 +78,7 @@ def own_queries(job: Job, GROUP: gl.constexpr, WARPGROUPS: gl.constexpr, WARPGRO
 @gluon.jit
 def find_job(
     number: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, tokens: gl.tensor, together: gl.tensor,
-    GROUP: gl.constexpr, WARPGROUPS: gl.constexpr, k_desc: tma.tensor_descriptor,
+    GROUP: gl.constexpr, WARPGROUPS: gl.constexpr, k_desc: tma.tensor_descriptor, ALIGNED: gl.constexpr = False,
 ) -> Job:  # fmt: skip
     """Return the job with this number.
 
@@ -94,7 +94,7 @@ def find_job(
     last_row = gl.minimum(first_row + ROWS, tokens) - 1
     # Blocks count from the first key that is seen, so that a document's start needs no mask.
     origin = gl.load(lo_ptr + first_row)
-    if k_desc.dtype.is_int8():  # but they must not straddle the scales' blocks
+    if ALIGNED or k_desc.dtype.is_int8():  # but they must not straddle a selection's words, or the scales' blocks
         origin &= -KEYS
     steps = gl.maximum(gl.cdiv(gl.load(hi_ptr + last_row) - origin, KEYS), 1)
     # Every row sees a key before the unmasked blocks, and the first step is always masked.

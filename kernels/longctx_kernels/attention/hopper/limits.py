@@ -7,6 +7,7 @@ from longctx_kernels.attention.contract import Problem
 
 MAX_HEAD_DIM = 512
 MAX_FP8_HEAD_DIM = 256
+MAX_SELECTING_HEAD_DIM = 256
 
 
 def is_default_on(device: torch.device) -> bool:
@@ -24,6 +25,8 @@ def why_not(problem: Problem) -> str | None:
         return f"it takes head dims up to {MAX_HEAD_DIM}, not {max(dim, value_dim)}"
     if problem.fp8 and max(dim, value_dim) > MAX_FP8_HEAD_DIM:
         return f"in FP8 it takes head dims up to {MAX_FP8_HEAD_DIM}, not {max(dim, value_dim)}"
+    if problem.indices is not None and max(dim, value_dim) > MAX_SELECTING_HEAD_DIM:
+        return f"with selected keys it takes head dims up to {MAX_SELECTING_HEAD_DIM}, not {max(dim, value_dim)}"
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16, not float32"
     if problem.dropout or problem.slopes is not None:

@@ -1,9 +1,11 @@
-"""What happens to a tile of scores between its product and the exponential: the softcap and the mask."""
+"""What happens to a tile of scores between its product and the exponential: the softcap and the masks."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.hopper.tiles import WARPGROUP_ROWS, accumulator_layout
+from longctx_kernels.attention.sparse.bits import hide_unselected
 from longctx_kernels.attention.tiling import LOG2_E
 
 
@@ -55,6 +57,19 @@ def apply_mask(scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, first: gl.tensor
 def _bits_before(bound: gl.tensor) -> gl.tensor:
     count = gl.maximum((bound >> 3 << 1) + gl.minimum(bound & 7, 2), 0)
     return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+
+
+@gluon.jit
+def row_numbers(first: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """Return the numbers of a warpgroup's queries or keys, as the rows of an accumulator."""
+    return first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, accumulator_layout(COLUMNS)))
+
+
+@gluon.jit
+def apply_selection(scores: gl.tensor, words: gl.tuple, FILL: gl.constexpr) -> gl.tensor:
+    """Return `scores` with FILL wherever the selection's `words` have no bit."""
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    return hide_unselected(scores, words, columns, FILL)
 
 
 @gluon.jit

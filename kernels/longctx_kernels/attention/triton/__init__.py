@@ -6,6 +6,7 @@ from longctx_kernels import runtime
 from longctx_kernels.attention.contract import Kernels, Problem
 
 MAX_HEAD_DIM = 512
+MAX_SELECTING_HEAD_DIM = 256
 
 
 def is_default_on(device: torch.device) -> bool:
@@ -18,6 +19,8 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if (dim := max(problem.q.shape[2], problem.v.shape[2])) > MAX_HEAD_DIM:
         return f"it takes head dims up to {MAX_HEAD_DIM}, not {dim}"
+    if problem.indices is not None and dim > MAX_SELECTING_HEAD_DIM:
+        return f"with selected keys it takes head dims up to {MAX_SELECTING_HEAD_DIM}, not {dim}"
     return "it has no FP8" if problem.fp8 else None
 
 

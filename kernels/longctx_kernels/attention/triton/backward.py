@@ -6,6 +6,14 @@ from torch import Tensor
 
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.spans import queries_of_keys
+from longctx_kernels.attention.sparse.bits import (
+    Bits,
+    bits_of_keys,
+    bits_of_queries,
+    hide_unselected,
+    words_of_keys,
+    words_of_queries,
+)
 from longctx_kernels.attention.tiling import backward_lse, blocks_seen, query_tile
 from longctx_kernels.attention.triton.modifiers import dropout_factors, modifier_arguments, with_bias
 from longctx_kernels.attention.triton.settings import BACKWARD, launch_settings
@@ -38,8 +46,10 @@ def backward(
     settings = launch_settings(BACKWARD, problem)
     query_tiles, key_tiles = (cdiv(count, settings["OWNED"]) for count in (tokens, keys))
     q_lo, q_hi = queries_of_keys(lo, hi, key_tiles * settings["OWNED"])
-    _query_gradient[query_tiles * settings["GROUP"], kv_heads](*shared, lo, hi, out, lse, d_lse, dq, **settings)
-    _key_value_gradients[key_tiles, kv_heads](*shared, q_lo, q_hi, dk, dv, **settings)
+    _query_gradient[query_tiles * settings["GROUP"], kv_heads](
+        *shared, lo, hi, out, lse, d_lse, dq, bits_of_queries(problem), **settings
+    )
+    _key_value_gradients[key_tiles, kv_heads](*shared, q_lo, q_hi, dk, dv, bits_of_keys(problem), **settings)
     return dq, dk, dv
 
 
@@ -52,7 +62,8 @@ def _query_gradient(
     seed_ptr: tl.tensor, dropped: tl.int32, slopes_ptr: tl.tensor, diagonal_ptr: tl.tensor,
     lse_2_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
     lo_ptr: tl.tensor, hi_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor, d_lse_ptr: tl.tensor,
-    dq_ptr: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    dq_ptr: tl.tensor, bits: Bits,
+    GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, OWNED: tl.constexpr, WALKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write dQ, and for the other kernel each row's LSE in base 2 and its delta, the sum of out * d_out."""
@@ -88,6 +99,9 @@ def _query_gradient(
             scores = with_bias(scores, slopes_ptr, diagonal_ptr, head, rows[:, None], columns, tokens, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(lo, hi, key, WALKED), scores, -float("inf"))
+            if bits is not None:
+                words = words_of_queries(bits, rows, key, WALKED)
+                scores = hide_unselected(scores, words, tl.arange(0, WALKED)[None, :], -float("inf"))
             weights = tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[:, None])
             d_weights = product(do, tl.trans(v)) * dropout_factors(seed_ptr, dropped, head, rows[:, None], columns)
             dq = product(weights * (d_weights - delta[:, None]) * slope, k, dq)
@@ -102,7 +116,7 @@ def _key_value_gradients(
     do_ptr: tl.tensor, do_stride: tl.int64, do_head_stride: tl.int64,
     seed_ptr: tl.tensor, dropped: tl.int32, slopes_ptr: tl.tensor, diagonal_ptr: tl.tensor,
     lse_2_ptr: tl.tensor, delta_ptr: tl.tensor, scale: tl.float32, tokens: tl.int32, keys: tl.int32,
-    q_lo_ptr: tl.tensor, q_hi_ptr: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
+    q_lo_ptr: tl.tensor, q_hi_ptr: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor, bits: Bits,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, OWNED: tl.constexpr, WALKED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -128,6 +142,9 @@ def _key_value_gradients(
             scores = with_bias(scores, slopes_ptr, diagonal_ptr, head, queries, owned, tokens, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(q_lo, q_hi, row, WALKED), scores, -float("inf"))
+            if bits is not None:
+                words = words_of_keys(bits, first + tl.arange(0, OWNED), row, WALKED)
+                scores = hide_unselected(scores, words, tl.arange(0, WALKED)[None, :], -float("inf"))
             weights = tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[None, :])
             factors = dropout_factors(seed_ptr, dropped, head, queries, owned)
             dv = product(weights * factors, do, dv)

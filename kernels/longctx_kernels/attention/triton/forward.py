@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longctx_kernels.attention.contract import Problem
+from longctx_kernels.attention.sparse.bits import Bits, bits_of_queries, hide_unselected, words_of_queries
 from longctx_kernels.attention.tiling import LN_2, LOWEST, blocks_seen, query_tile
 from longctx_kernels.attention.triton.modifiers import dropout_factors, modifier_arguments, with_bias
 from longctx_kernels.attention.triton.settings import FORWARD, launch_settings
@@ -29,7 +30,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     settings = launch_settings(FORWARD, problem)
     grid = (cdiv(tokens, settings["OWNED"]) * settings["GROUP"], k.shape[1])
     inputs = *strided(q), *strided(k), *strided(v), *modifier_arguments(problem)
-    _forward[grid](*inputs, out, lse, lo, hi, scale, tokens, len(k), **settings)
+    _forward[grid](*inputs, out, lse, lo, hi, bits_of_queries(problem), scale, tokens, len(k), **settings)
     return out, lse
 
 
@@ -39,7 +40,7 @@ def _forward(
     k_ptr: tl.tensor, k_stride: tl.int64, k_head_stride: tl.int64,
     v_ptr: tl.tensor, v_stride: tl.int64, v_head_stride: tl.int64,
     seed_ptr: tl.tensor, dropped: tl.int32, slopes_ptr: tl.tensor, diagonal_ptr: tl.tensor,
-    out_ptr: tl.tensor, lse_ptr: tl.tensor, lo_ptr: tl.tensor, hi_ptr: tl.tensor,
+    out_ptr: tl.tensor, lse_ptr: tl.tensor, lo_ptr: tl.tensor, hi_ptr: tl.tensor, bits: Bits,
     scale: tl.float32, tokens: tl.int32, keys: tl.int32,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, OWNED: tl.constexpr, WALKED: tl.constexpr,
@@ -65,6 +66,9 @@ def _forward(
             scores = with_bias(scores, slopes_ptr, diagonal_ptr, head, rows[:, None], columns, tokens, scale, SOFTCAP)
             if part != 1:
                 scores = tl.where(visible(lo, hi, key, WALKED), scores, -float("inf"))
+            if bits is not None:
+                words = words_of_queries(bits, rows, key, WALKED)
+                scores = hide_unselected(scores, words, tl.arange(0, WALKED)[None, :], -float("inf"))
             new_top = tl.maximum(top, in_base_2(tl.max(scores, 1), scale, SOFTCAP))
             weights, decay = tl.exp2(in_base_2(scores, scale, SOFTCAP) - new_top[:, None]), tl.exp2(top - new_top)
             total = total * decay + tl.sum(weights, 1)

@@ -42,6 +42,7 @@ from longctx_kernels.attention.hopper.tiles import (
     tile_width,
 )
 from longctx_kernels.attention.spans import queries_of_keys
+from longctx_kernels.attention.sparse.bits import Bits, bits_of_keys
 from longctx_kernels.runtime import cdiv
 
 STAGES = gl.constexpr(2)
@@ -75,7 +76,7 @@ def key_gradients(
         tile_descriptor(d_out if dk is None else operands.d_out, queries, value_width), *originals, *operands.scales,
         *query_scales, float32_descriptor(stats.lse, [queries]), float32_descriptor(stats.minus_delta, [queries]),
         None if stats.dq is None else float32_descriptor(stats.dq, [dq_reduce.SUM_ROWS.value, 128]), dk, dv,
-        *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
+        *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value), bits_of_keys(problem),
         None if problem.deterministic else problem.lo.new_zeros(kv_heads, key_tiles),
         *score_scales(problem), problem.scale, cdiv(tokens, queries), keys, together, heads // kv_heads, dim,
         value_dim, **LAUNCH_OPTIONS,
@@ -105,7 +106,8 @@ def _key_gradients(
     do_scales_ptr: gl.tensor, q_scales_desc: tma.tensor_descriptor, do_scales_desc: tma.tensor_descriptor,
     lse_desc: tma.tensor_descriptor, delta_desc: tma.tensor_descriptor,
     dq_desc: tma.tensor_descriptor, dk_ptr: gl.tensor, dv_ptr: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor,
-    position_ptr: gl.tensor, inner_scale: gl.tensor, scale: gl.float32, dk_scale: gl.float32, query_blocks: gl.int32,
+    bits: Bits, position_ptr: gl.tensor,
+    inner_scale: gl.tensor, scale: gl.float32, dk_scale: gl.float32, query_blocks: gl.int32,
     keys: gl.int32, together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     QUERIES: gl.constexpr = q_desc.block_type.shape[1]
@@ -130,7 +132,7 @@ def _key_gradients(
         None if do_scales_desc is None else allocate_vectors(do_scales_desc, DO_STAGES),
     )
     fence_async_shared()
-    pointers = (dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr)
+    pointers = (dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, bits, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr)
     scales, sizes = (inner_scale, scale, dk_scale), (query_blocks * QUERIES, keys, gl.num_programs(1) * together)
     sources = (
         (q_desc, k_desc, v_desc, do_desc),
@@ -192,7 +194,7 @@ def _compute(
     GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr, WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     """Run one warpgroup, and store its keys' gradients."""
-    dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr = pointers
+    dk_ptr, dv_ptr, q_lo_ptr, q_hi_ptr, bits, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr = pointers
     tokens, keys, kv_heads = sizes
     inner_scale, scale, dk_scale = scales
     first_key = schedule.first_key + WARPGROUP * WARPGROUP_ROWS
@@ -213,6 +215,7 @@ def _compute(
         inner_scale,
         scale,
         quant_scales,
+        (bits, own_keys),
     )
     dk, dv = accumulator(pipelines.q.tiles.shape[2]), accumulator(pipelines.do.tiles.shape[2])
     pipelines.k.wait(0)

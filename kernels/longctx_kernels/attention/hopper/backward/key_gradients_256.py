@@ -21,7 +21,13 @@ from longctx_kernels.attention.hopper.backward.schedule import Schedule, block_a
 from longctx_kernels.attention.hopper.compat import tma_load
 from longctx_kernels.attention.hopper.jobs import kv_heads_together
 from longctx_kernels.attention.hopper.pipeline import Pipeline, create_pipeline
-from longctx_kernels.attention.hopper.scores import apply_mask, apply_softcap, score_scales
+from longctx_kernels.attention.hopper.scores import (
+    apply_mask,
+    apply_selection,
+    apply_softcap,
+    row_numbers,
+    score_scales,
+)
 from longctx_kernels.attention.hopper.tiles import (
     LAUNCH_OPTIONS,
     accumulator,
@@ -39,6 +45,7 @@ from longctx_kernels.attention.hopper.tiles import (
     to_pairs,
 )
 from longctx_kernels.attention.spans import queries_of_keys
+from longctx_kernels.attention.sparse.bits import Bits, bits_of_keys, words_of_keys
 from longctx_kernels.runtime import cdiv
 
 KEYS = gl.constexpr(64)
@@ -59,7 +66,7 @@ def key_gradients_256(problem: Problem, d_out: Tensor, stats: RowStats) -> tuple
     _key_gradients_256[key_tiles * together, kv_heads // together](
         *(tile_descriptor(t, KEYS.value, tile_width(t)) for t in (q, k, v, d_out)),
         float32_descriptor(stats.lse, [QUERIES.value]), float32_descriptor(stats.minus_delta, [QUERIES.value]), dk, dv,
-        *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value),
+        *queries_of_keys(problem.lo, problem.hi, key_tiles * KEYS.value), bits_of_keys(problem),
         None if problem.deterministic else problem.lo.new_zeros(kv_heads, key_tiles),
         *score_scales(problem), problem.scale, cdiv(tokens, QUERIES.value), keys, together, heads // kv_heads, dim,
         value_dim, **LAUNCH_OPTIONS,
@@ -81,7 +88,8 @@ class Pipelines(NamedTuple):
 def _key_gradients_256(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     do_desc: tma.tensor_descriptor, lse_desc: tma.tensor_descriptor, delta_desc: tma.tensor_descriptor,
-    dk_ptr: gl.tensor, dv_ptr: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor, position_ptr: gl.tensor,
+    dk_ptr: gl.tensor, dv_ptr: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor, bits: Bits,
+    position_ptr: gl.tensor,
     inner_scale: gl.tensor, scale: gl.float32, dk_scale: gl.float32, query_blocks: gl.int32, keys: gl.int32,
     together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -100,11 +108,11 @@ def _key_gradients_256(
     )
     fence_async_shared()
     sizes, sources = (keys, gl.num_programs(1) * together), (q_desc, k_desc, v_desc, do_desc, lse_desc, delta_desc)
-    scales = (inner_scale, scale)
+    scales, masks = (inner_scale, scale), (q_lo_ptr, q_hi_ptr, bits)
     gl.warp_specialize(
         [
             (_key_gradient, (dk_ptr, sizes, dk_scale, pipelines, schedule, DIM)),
-            (_value_gradient, (dv_ptr, q_lo_ptr, q_hi_ptr, sizes, scales, pipelines, schedule, GROUP, VALUE_DIM)),
+            (_value_gradient, (dv_ptr, masks, sizes, scales, pipelines, schedule, GROUP, VALUE_DIM)),
             (_load, (sources, position_ptr, pipelines, schedule, query_blocks, GROUP)),
         ],
         [4, 1],  # warps, and registers a thread, of all but the first role
@@ -135,13 +143,14 @@ def _load(
 
 @gluon.jit
 def _value_gradient(
-    dv_ptr: gl.tensor, q_lo_ptr: gl.tensor, q_hi_ptr: gl.tensor, sizes: gl.tuple, scales: gl.tuple,
+    dv_ptr: gl.tensor, masks: gl.tuple, sizes: gl.tuple, scales: gl.tuple,
     pipelines: Pipelines, schedule: Schedule, GROUP: gl.constexpr, VALUE_DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     """Run the warpgroup that computes P and dV."""
     keys, kv_heads = sizes
-    held = _hold(pipelines.k, pipelines, _HELD_SLICES if scales[0] is None else _HELD_SLICES - 1)  # room for a softcap
-    context = (held, q_lo_ptr, q_hi_ptr, scales, pipelines, schedule)
+    # A softcap or a selection needs the registers of one slice.
+    held = _hold(pipelines.k, pipelines, _HELD_SLICES if scales[0] is None and masks[2] is None else _HELD_SLICES - 1)
+    context = (held, masks, scales, pipelines, schedule)
     dv = _value_steps(0, schedule.unmasked_start, accumulator(pipelines.do.tiles.shape[2]), context, GROUP, True)
     dv = _value_steps(schedule.unmasked_start, schedule.unmasked_stop, dv, context, GROUP, False)
     dv = _value_steps(schedule.unmasked_stop, schedule.steps, dv, context, GROUP, True)
@@ -153,12 +162,15 @@ def _value_gradient(
 def _value_steps(
     start: gl.tensor, stop: gl.tensor, dv: gl.tensor, context: gl.tuple, GROUP: gl.constexpr, MASKED: gl.constexpr
 ) -> gl.tensor:
-    held, q_lo_ptr, q_hi_ptr, scales, pipelines, schedule = context
+    held, masks, scales, pipelines, schedule = context
     inner_scale, scale = scales
+    q_lo_ptr, q_hi_ptr, bits = masks
+    own_keys = row_numbers(schedule.first_key, QUERIES)
     if MASKED:
-        own_keys = schedule.first_key + gl.arange(0, KEYS, gl.SliceLayout(1, accumulator_layout(QUERIES)))
         q_lo, q_hi = gl.load(q_lo_ptr + own_keys), gl.load(q_hi_ptr + own_keys)
     for i in range(start, stop):
+        if bits is not None:
+            words = words_of_keys(bits, own_keys, block_and_head(schedule, i, GROUP)[0] * QUERIES, QUERIES)
         k, q, do = pipelines.k.tiles.index(opaque_zero(i)), pipelines.q.tile(i), pipelines.do.tile(i)
         pipelines.q.wait(i)
         _wait_for_turn(_VALUES)
@@ -171,6 +183,8 @@ def _value_steps(
         p = gl.exp2(capped * scale - lse)
         if MASKED:
             p = apply_mask(p, q_lo, q_hi, (schedule.last_block - i // GROUP) * QUERIES, 0.0)
+        if bits is not None:
+            p = apply_selection(p, words, 0.0)
         pairs = to_pairs(p, do.dtype)
         p_operand = operand(from_pairs(pairs, do.dtype), do.dtype, dv.shape[1])
         if inner_scale is not None:

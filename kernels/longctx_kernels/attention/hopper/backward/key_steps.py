@@ -13,6 +13,7 @@ from longctx_kernels.attention.hopper.backward.schedule import block_and_head
 from longctx_kernels.attention.hopper.quantize import scales_of_head, scales_seen
 from longctx_kernels.attention.hopper.scores import (
     apply_mask,
+    apply_selection,
     apply_softcap,
     apply_softcap_scaled,
     optimization_barrier,
@@ -25,6 +26,7 @@ from longctx_kernels.attention.hopper.tiles import (
     start_matmul,
     wait_matmul,
 )
+from longctx_kernels.attention.sparse.bits import words_of_keys
 
 
 @gluon.jit
@@ -68,7 +70,8 @@ def _step(
     The exponentials overlap the product for dP, computing dS overlaps dV's, and storing dS overlaps dK's. TURN says
     whether this warpgroup computes the previous step's dQ. With None, that is decided at run time.
     """
-    q_lo, q_hi, pipelines, schedule, inner_scale, scale, quant_scales = context
+    q_lo, q_hi, pipelines, schedule, inner_scale, scale, quant_scales, selection = context
+    bits, own_keys = selection
     dk, dv, fetched = state
     FETCHED: gl.constexpr = len(fetched) > 0
     DK: gl.constexpr = pipelines.v is not None
@@ -76,6 +79,8 @@ def _step(
     OWN: gl.constexpr = WARPGROUP * WARPGROUP_ROWS
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(QUERIES))
     only = opaque_zero(i)
+    if bits is not None:
+        words = words_of_keys(bits, own_keys, block_and_head(schedule, i, GROUP)[0] * QUERIES, QUERIES)
     # Tiles are addressed before the waits, so that nothing stands between a wait and its product.
     k, q, do = pipelines.k.tiles.index(only), pipelines.q.tile(i), pipelines.do.tile(i)
     original_k = k if pipelines.k_originals is None else pipelines.k_originals.index(only)
@@ -110,6 +115,8 @@ def _step(
     p = gl.exp2(capped * outer_scales - lse)
     if MASKED:
         p = apply_mask(p, q_lo, q_hi, (schedule.last_block - i // GROUP) * QUERIES, 0.0)
+    if bits is not None:
+        p = apply_selection(p, words, 0.0)
     if DV:
         p_operand = operand(p, original_do.dtype, dv.shape[1])
         dv = warpgroup_mma(p_operand, original_do, dv, is_async=True)
@@ -156,7 +163,7 @@ def _step(
 @gluon.jit
 def _fetch_scales(i: gl.tensor, context: gl.tuple, GROUP: gl.constexpr, MASKED: gl.constexpr) -> tuple:
     """Return for each key the scales of the Q and dO that it meets in step i, or () if the loader brings them."""
-    q_lo, q_hi, pipelines, schedule, _, _, quant_scales = context
+    q_lo, q_hi, pipelines, schedule, _, _, quant_scales, _ = context
     if quant_scales is None or (pipelines.q_scales is not None and not MASKED):
         scales = ()
     else:

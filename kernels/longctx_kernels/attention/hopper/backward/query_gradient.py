@@ -15,6 +15,7 @@ from longctx_kernels.attention.hopper.pipeline import Pipeline
 from longctx_kernels.attention.hopper.quantize import scales_of_head, scales_seen
 from longctx_kernels.attention.hopper.scores import (
     apply_mask,
+    apply_selection,
     apply_softcap,
     apply_softcap_scaled,
     optimization_barrier,
@@ -35,6 +36,7 @@ from longctx_kernels.attention.hopper.tiles import (
     tile_width,
     wait_matmul,
 )
+from longctx_kernels.attention.sparse.bits import Bits, bits_of_queries, words_of_queries
 
 WARPGROUPS = gl.constexpr(2)
 
@@ -51,7 +53,8 @@ def query_gradient(problem: Problem, operands: Operands, stats: RowStats) -> Ten
         tile_descriptor(q, WARPGROUP_ROWS.value, width), tile_descriptor(k, keys, width),
         tile_descriptor(v, keys, value_width), tile_descriptor(d_out, WARPGROUP_ROWS.value, value_width),
         tile_descriptor(problem.k, keys, width) if problem.fp8 else None, *scales, stats.lse, stats.minus_delta, dq,
-        problem.lo, problem.hi, *score_scales(problem), problem.scale, tokens, len(stats.lse) // heads, len(k), heads,
+        problem.lo, problem.hi, bits_of_queries(problem), *score_scales(problem), problem.scale,
+        tokens, len(stats.lse) // heads, len(k), heads,
         together, group, dim, 1 if width == value_width == 256 else 2, **LAUNCH_OPTIONS,
     )  # fmt: skip
     return dq
@@ -70,11 +73,12 @@ def _query_gradient(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     do_desc: tma.tensor_descriptor, original_k_desc: tma.tensor_descriptor, q_scales_ptr: gl.tensor,
     k_scales_ptr: gl.tensor, v_scales_ptr: gl.tensor, do_scales_ptr: gl.tensor, lse_ptr: gl.tensor,
-    minus_delta_ptr: gl.tensor, dq_ptr: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, inner_scale: gl.tensor,
+    minus_delta_ptr: gl.tensor, dq_ptr: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, bits: Bits,
+    inner_scale: gl.tensor,
     scale: gl.float32, dq_scale: gl.float32, tokens: gl.int32, padded_tokens: gl.int32, keys: gl.int32, heads: gl.int32,
     together: gl.int32, GROUP: gl.constexpr, DIM: gl.constexpr, V_STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    job = find_job(gl.program_id(0), lo_ptr, hi_ptr, tokens, together, GROUP, WARPGROUPS, k_desc)
+    job = find_job(gl.program_id(0), lo_ptr, hi_ptr, tokens, together, GROUP, WARPGROUPS, k_desc, bits is not None)
     pipelines = Pipelines(
         create_tile_pipeline(q_desc, WARPGROUPS, 1),
         create_tile_pipeline(do_desc, WARPGROUPS, 1),
@@ -83,17 +87,8 @@ def _query_gradient(
         None if original_k_desc is None else allocate_originals(original_k_desc, 2),
     )
     fence_async_shared()
-    pointers = (
-        lse_ptr,
-        minus_delta_ptr,
-        dq_ptr,
-        lo_ptr,
-        hi_ptr,
-        q_scales_ptr,
-        k_scales_ptr,
-        v_scales_ptr,
-        do_scales_ptr,
-    )
+    scale_pointers = (q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr)
+    pointers = (lse_ptr, minus_delta_ptr, dq_ptr, lo_ptr, hi_ptr, bits, scale_pointers)
     sizes = (tokens, padded_tokens, keys, heads)
     gl.warp_specialize(
         [
@@ -131,7 +126,8 @@ def _compute(
     dq_scale: gl.tensor, GROUP: gl.constexpr, DIM: gl.constexpr, WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     """Run one warpgroup, and store its queries' dQ."""
-    lse_ptr, minus_delta_ptr, dq_ptr, lo_ptr, hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr = pointers
+    lse_ptr, minus_delta_ptr, dq_ptr, lo_ptr, hi_ptr, bits, scale_pointers = pointers
+    q_scales_ptr, k_scales_ptr, v_scales_ptr, do_scales_ptr = scale_pointers
     tokens, padded_tokens, keys, heads = sizes
     first_row, head = own_queries(job, GROUP, WARPGROUPS, WARPGROUP)
     KEYS: gl.constexpr = pipelines.k.tiles.shape[1]
@@ -150,7 +146,7 @@ def _compute(
         )
     pipelines.q.wait(WARPGROUP)
     pipelines.do.wait(WARPGROUP)
-    context = (lo, hi, lse, minus_delta, pipelines, job, inner_scale, scale, quant_scales)
+    context = (lo, hi, bits, rows, lse, minus_delta, pipelines, job, inner_scale, scale, quant_scales)
     dq = _steps(0, job.unmasked_start, accumulator(pipelines.k.tiles.shape[2]), context, WARPGROUP, True)
     dq = _steps(job.unmasked_start, job.unmasked_stop, dq, context, WARPGROUP, False)
     dq = _steps(job.unmasked_stop, job.steps, dq, context, WARPGROUP, True)
@@ -162,7 +158,7 @@ def _steps(
     start: gl.tensor, stop: gl.tensor, dq: gl.tensor, context: gl.tuple, WARPGROUP: gl.constexpr, MASKED: gl.constexpr
 ) -> gl.tensor:
     """Return `dq` plus the share of the key blocks `start:stop`."""
-    lo, hi, lse, minus_delta, pipelines, job, inner_scale, scale, quant_scales = context
+    lo, hi, bits, rows, lse, minus_delta, pipelines, job, inner_scale, scale, quant_scales = context
     KEYS: gl.constexpr = pipelines.k.tiles.shape[1]
     for i in range(start, stop):
         own, key = WARPGROUP + opaque_zero(i), job.last_key - i * KEYS
@@ -170,6 +166,8 @@ def _steps(
             q_scales, do_scales, k_scales_ptr, v_scales_ptr = quant_scales
             k_scales = scales_seen(k_scales_ptr, key, lo, hi, MASKED)
             v_scales = scales_seen(v_scales_ptr, key, lo, hi, MASKED)
+        if bits is not None:
+            words = words_of_queries(bits, rows, key, KEYS)
         q, do, k = pipelines.q.tiles.index(own), pipelines.do.tiles.index(own), pipelines.k.tile(i)
         pipelines.k.wait(i)
         scores = start_matmul(q, k)
@@ -182,6 +180,8 @@ def _steps(
         p = gl.exp2(capped * outer_scales - lse[:, None])
         if MASKED:
             p = apply_mask(p, lo, hi, key, 0.0)
+        if bits is not None:
+            p = apply_selection(p, words, 0.0)
         if inner_scale is not None:
             p *= 1.0 - capped * capped
         p = optimization_barrier(p)

@@ -41,6 +41,7 @@ from longctx_kernels.attention.hopper.tiles import (
     with_tma_aligned_inputs,
 )
 from longctx_kernels.attention.hopper.wide import forward as wide
+from longctx_kernels.attention.sparse.bits import Bits, bits_of_queries
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -77,7 +78,8 @@ def _launch(
     jobs = count_jobs(tokens, heads, heads // kv_heads, warpgroups)
     _forward[(min(jobs, persistent_programs(problem)),)](
         tile_descriptor(q, WARPGROUP_ROWS.value, tile_width(q)), k_desc, v_desc, out, lse, problem.lo, problem.hi,
-        *scales, q.new_zeros(1, dtype=torch.int32), *score_scales(problem), tokens, keys, jobs, heads,
+        bits_of_queries(problem), *scales, q.new_zeros(1, dtype=torch.int32), *score_scales(problem),
+        tokens, keys, jobs, heads,
         kv_heads_together(jobs // kv_heads, kv_heads, q.device), heads // kv_heads, value_dim, warpgroups, **options,
     )  # fmt: skip
     return out, lse
@@ -95,7 +97,8 @@ class Pipelines(NamedTuple):
 @gluon.jit(do_not_specialize=["tokens", "keys", "jobs", "heads", "together"])
 def _forward(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor, out_ptr: gl.tensor,
-    lse_ptr: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, q_scales_ptr: gl.tensor, k_scales_ptr: gl.tensor,
+    lse_ptr: gl.tensor, lo_ptr: gl.tensor, hi_ptr: gl.tensor, bits: Bits,
+    q_scales_ptr: gl.tensor, k_scales_ptr: gl.tensor,
     v_scales_ptr: gl.tensor, taken_ptr: gl.tensor, inner_scale: gl.tensor, scale: gl.float32, tokens: gl.int32,
     keys: gl.int32, jobs: gl.int32, heads: gl.int32, together: gl.int32, GROUP: gl.constexpr, VALUE_DIM: gl.constexpr,
     WARPGROUPS: gl.constexpr,
@@ -110,15 +113,16 @@ def _forward(
         gl.allocate_shared_memory(gl.float32, [2, 4 * WARPGROUP_ROWS], VECTOR_LAYOUT),
     )
     fence_async_shared()
-    pointers = (out_ptr, lse_ptr, lo_ptr, hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr)
+    pointers = (out_ptr, lse_ptr, lo_ptr, hi_ptr, bits, q_scales_ptr, k_scales_ptr, v_scales_ptr)
     scales, sizes = (inner_scale, scale), (tokens, keys, heads)
     sources = (q_desc, k_desc, v_desc, lo_ptr, hi_ptr, taken_ptr)
+    ALIGNED: gl.constexpr = bits is not None
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
                 (_attend, (pointers, scales, pipelines, sizes, GROUP, VALUE_DIM, 0)),
                 (_attend, (pointers, scales, pipelines, sizes, GROUP, VALUE_DIM, 1)),
-                (_load, (sources, pipelines, tokens, jobs, together, GROUP)),
+                (_load, (sources, pipelines, tokens, jobs, together, GROUP, ALIGNED)),
             ],
             [4, 1],  # warps, and registers a thread, of all but the first role
             [232, 40],
@@ -129,7 +133,7 @@ def _forward(
                 (_attend, (pointers, scales, pipelines, sizes, GROUP, VALUE_DIM, 0)),
                 (_attend, (pointers, scales, pipelines, sizes, GROUP, VALUE_DIM, 1)),
                 (_attend, (pointers, scales, pipelines, sizes, GROUP, VALUE_DIM, 2)),
-                (_load, (sources, pipelines, tokens, jobs, together, GROUP)),
+                (_load, (sources, pipelines, tokens, jobs, together, GROUP, ALIGNED)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -148,6 +152,7 @@ def _load(
     jobs: gl.tensor,
     together: gl.tensor,
     GROUP: gl.constexpr,
+    ALIGNED: gl.constexpr,
 ) -> None:
     """Run the loader warp. It hands a job out again, with every step masked, if its LSE comes back as NaN."""
     q_desc, k_desc, v_desc, lo_ptr, hi_ptr, taken_ptr = sources
@@ -163,7 +168,7 @@ def _load(
         pipelines.jobs.acquire(sent)
         repeat = (older >= 0) & _has_nan(pipelines.lse.index(pipelines.jobs.slot(sent)), WARPGROUPS)
         number = gl.where(repeat, older, upcoming)
-        job = find_job(number, lo_ptr, hi_ptr, tokens, together, GROUP, WARPGROUPS, k_desc)
+        job = find_job(number, lo_ptr, hi_ptr, tokens, together, GROUP, WARPGROUPS, k_desc, ALIGNED)
         steps = gl.where(number < jobs, job.steps, 0)
         unmasked_stop = gl.where(repeat, job.unmasked_start, job.unmasked_stop)
         send_job(
@@ -208,7 +213,7 @@ def _attend(
     VALUE_DIM: gl.constexpr, WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     """Run one warpgroup: take jobs from the loader, and store their results."""
-    out_ptr, lse_ptr, lo_ptr, hi_ptr, q_scales_ptr, k_scales_ptr, v_scales_ptr = pointers
+    out_ptr, lse_ptr, lo_ptr, hi_ptr, bits, q_scales_ptr, k_scales_ptr, v_scales_ptr = pointers
     tokens, keys, heads = sizes
     WARPGROUPS: gl.constexpr = pipelines.q.tiles.shape[0]
     KEYS: gl.constexpr = pipelines.k.tiles.shape[1]
@@ -219,7 +224,7 @@ def _attend(
             first_row, head = own_queries(job, GROUP, WARPGROUPS, WARPGROUP)
             if q_scales_ptr is None:
                 lo, hi = load_rows(lo_ptr, first_row, tokens, KEYS), load_rows(hi_ptr, first_row, tokens, KEYS)
-                out, lse = softmax.run_job(job, q_item, blocks, lo, hi, pipelines, scales)
+                out, lse = softmax.run_job(job, q_item, blocks, (lo, hi, bits, first_row), pipelines, scales)
             else:
                 quant_scales = (
                     scales_of_head(q_scales_ptr, head, tokens),

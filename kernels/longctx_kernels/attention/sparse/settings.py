@@ -1,0 +1,56 @@
+"""Which queries mask tiles and which gather their keys, and the launch settings of the kernels that gather."""
+
+from typing import Any, NamedTuple
+
+import triton
+
+from longctx_kernels.attention.contract import Problem
+from longctx_kernels.runtime import INTERPRETED, cdiv, next_power_of_2
+
+MAX_BLOCK_SIZE = 16
+MIN_RING = 128  # blocks; no tile of keys is wider
+CHUNK = 4096  # queries in one launch for dK and dV, whose Q and dO should stay in L2
+BREAK_EVEN = 16
+
+
+class Tiles(NamedTuple):
+    rows: int  # that a step gathers
+    warps: int
+    stages: int
+
+
+# By the bytes of an element. The first fit in the 99 KiB of shared memory that every GPU since Ampere has.
+ANYWHERE = {2: Tiles(32, 4, 2), 4: Tiles(16, 4, 1)}
+ON_HOPPER = {"forward": Tiles(64, 4, 3), "queries": Tiles(64, 4, 3), "keys": Tiles(64, 4, 3)}
+
+
+def ring_blocks(problem: Problem) -> int:
+    """Return how many blocks a query's span may touch for it to mask tiles. One with a wider span gathers its keys.
+
+    Tiles cost in proportion to the span. Gathering costs in proportion to the selection: K and V twice, shared by a
+    KV head's queries, and Q and dO once, shared by a block's keys.
+    """
+    assert problem.indices is not None
+    count, group, size = problem.indices.shape[1], problem.q.shape[1] // problem.k.shape[1], problem.block_size
+    break_even = int(BREAK_EVEN * count * (2 / group + 1 / size))
+    return max(MIN_RING, next_power_of_2(min(break_even, cdiv(len(problem.k), size))))
+
+
+def launch_settings(kernel: str, problem: Problem) -> dict[str, Any]:
+    """Return the compile-time arguments that all three kernels take."""
+    q, k, v = problem.q, problem.k, problem.v
+    on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
+    tiles = ON_HOPPER[kernel] if on_hopper and q.element_size() == 2 else ANYWHERE[q.element_size()]
+    return {
+        "GROUP": q.shape[1] // k.shape[1],
+        "DIM": q.shape[2],
+        "VALUE_DIM": v.shape[2],
+        "BLOCK_DIM": max(16, next_power_of_2(q.shape[2])),
+        "BLOCK_VALUE_DIM": max(16, next_power_of_2(v.shape[2])),
+        "SOFTCAP": problem.softcap,
+        "SIZE": problem.block_size,
+        "ROWS": tiles.rows,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+        "enable_fp_fusion": True,
+    }

@@ -1,0 +1,1 @@
+"""Indexed attention: a small scoring head, the indexer, selects the keys that each query sees."""
