@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from longctx.hf.layers.fusion import RULES
 from longctx.hf.mixers.base import TokenMixer
 from longctx.hf.mixers.finding import find_mixers
+from longctx.hf.mixers.indexed.costs import IndexedAttention
 from longctx.hf.model_info import LayerShape, ModelInfo
 from longctx.memory.capacity import GPU_SHARE, gpu_memory, own_host_room
 from longctx.memory.layer_plan import Activations, Costs, LayerPlan, Shares
@@ -19,12 +20,13 @@ from longctx_kernels.layers.cross_entropy import chunk_rows
 
 # Of the small Gemma 4s' embeddings for each layer: themselves, their gradient and one term of that.
 PER_LAYER_INPUT_COPIES = 3
+STREAM_GRADIENTS = 3  # of the gated streams, and of both their factors
 
 
 def activation_costs(info: ModelInfo, layers: list[nn.Module], tokens: int, size: int, head_trains: bool) -> Costs:
     """Return the bytes that `tokens` on one GPU take in those `layers`, in a dtype of `size` bytes."""
     mixers = find_mixers(info)
-    differ = info.layers_differ_in_size or bool(mixers.recurrent)
+    differ = info.layers_differ_in_size or bool(mixers.recurrent) or mixers.index_block_size is not None
     each_its_own = differ and len(info.shapes) == len(layers)
     modules = layers if each_its_own else itertools.repeat(layers[-1])  # otherwise each counts as the largest
     parts = list(zip(info.shapes, mixers.by_layer, modules, strict=False))[0 if differ else -1 :]
@@ -33,7 +35,7 @@ def activation_costs(info: ModelInfo, layers: list[nn.Module], tokens: int, size
     shares = tuple(Shares(*(most and own / most for own, most in zip(one, largest, strict=True))) for one in sizes)
 
     hidden, vocab = info.config.hidden_size, info.config.vocab_size
-    layer_input, logits = tokens * size * hidden, chunk_rows(tokens, vocab) * vocab * size
+    layer_input, logits = tokens * size * hidden * info.shapes[0].streams, chunk_rows(tokens, vocab) * vocab * size
     kept = max((mixer.kept_bytes(size) for mixer in mixers.all), key=sum)
     return Costs(
         len(layers),
@@ -41,7 +43,7 @@ def activation_costs(info: ModelInfo, layers: list[nn.Module], tokens: int, size
         **largest._asdict(),
         loss=3 * layer_input + logits + ((4 + size) * vocab * hidden if head_trains else 0),
         unfilled=unfilled_bytes([layer_input, *(tokens * part for part in kept)]),
-        shared=tokens * size * _shared_width(info, layers),
+        shared=tokens * (size * _shared_width(info, layers) + _shared_selections(mixers.all)),
         shares=shares if each_its_own else (),
     )
 
@@ -69,7 +71,17 @@ def _layer_bytes(shape: LayerShape, mixers: Sequence[TokenMixer], layer: nn.Modu
     hidden, kept = shape.hidden_size, sum(sum(mixer.kept_bytes(size)) for mixer in mixers)
     residual = Activations(rest=3 * hidden, in_attention=3 * hidden, around_mlp=4.5 * hidden)
     parts = [residual, *(mixer.activations() for mixer in mixers), *(rule.activations(layer, shape) for rule in RULES)]
-    return Shares(tokens * kept, *(tokens * size * sum(v) for v in zip(*parts, strict=True)))
+    total = Activations(*map(sum, zip(*parts, strict=True)))
+    if shape.streams > 1:  # the peak may come between the MLP's backward and attention's, in that of the streams' gates
+        in_gates = total.around_mlp + STREAM_GRADIENTS * hidden * shape.streams
+        total = total._replace(in_attention=max(total.in_attention, in_gates))
+    return Shares(tokens * kept, *(tokens * size * values for values in total))
+
+
+def _shared_selections(mixers: Sequence[TokenMixer]) -> int:
+    """Return a token's bytes of the selections that later layers reuse. As arguments, those stay on the GPU."""
+    indexed = [mixer for mixer in mixers if isinstance(mixer, IndexedAttention)]
+    return sum(one.selection_bytes for one, later in itertools.pairwise(indexed) if one.selects and not later.selects)
 
 
 def _shared_width(info: ModelInfo, layers: list[nn.Module]) -> float:

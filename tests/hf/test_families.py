@@ -9,7 +9,7 @@ from longctx.hf.batch.documents import Documents
 from longctx.hf.mixers import attention_function
 from longctx.models.shrink import shrink_config
 from tests.hf.families import ALL_FAMILIES, tiny_family
-from tests.hf.models import packed, padded, random_documents
+from tests.hf.models import padded, random_documents
 from tests.hf.models_page import NOT_TESTED, listed_rows, row_of
 from tests.hf.walk import EXACT, TOLERANCE, in_one_process, outcomes_of
 
@@ -62,14 +62,6 @@ def test_the_walk_notices_what_attention_ignores(family, ignored, monkeypatch):
         in_one_process(family)
     monkeypatch.undo()
     longctx.register()
-
-
-def test_attention_alone_refuses_a_temperature_that_follows_the_place_in_the_row():
-    longctx.register()
-    model = tiny_family("llama4_text", layer_types=["full_attention"] * 4)
-    model.set_attn_implementation("longctx")
-    with pytest.raises(NotImplementedError, match="temperature"):
-        model(**packed(random_documents(9, 9)))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from longctx.hf.layers import experts, mlp, norm, rope, sandwich
+from longctx.hf.layers import experts, mlp, norm, rope, sandwich, streams
 from longctx.hf.layers.hybrid import gated_attention, gated_norm, mixer
 from longctx.hf.model_info import LayerShape
 from longctx.hf.overrides import Forward, has_own_forward, override
@@ -31,6 +31,7 @@ RULES = (
     FusionRule(experts.as_router),
     FusionRule(sandwich.as_sandwich_layer),
     FusionRule(gated_norm.as_gated_norm),
+    FusionRule(streams.as_stream_norm, streams.activations),
     FusionRule(mixer.as_scan_mixer),
     FusionRule(gated_attention.as_gated_attention, gated_attention.activations),
     FusionRule(rope.with_fused_rope),
