@@ -43,6 +43,12 @@ def router_layers(info: ModelInfo) -> set[str]:
     return {path for path in linear_layers(info) if any(map(_ROUTER.fullmatch, path.split(".")))}
 
 
+def indexer_layers(info: ModelInfo) -> set[str]:
+    """Return the paths of the linear layers that select attention's keys. No gradient reaches them."""
+    indexers = tuple(f"{path}." for path in info.indexers())
+    return {path for path in linear_layers(info) if path.startswith(indexers)}
+
+
 def bypassed_layers(info: ModelInfo) -> set[str]:
     """Return the paths of the linear layers whose weight Mamba may read without calling them, skipping any adapter.
 

@@ -51,7 +51,7 @@ def kinds(model):
     ("family", "keys", "want"),
     [
         *((family, {}, ATTENTION | EXPERTS) for family in ("qwen3_moe", "mixtral", "gpt_oss", "phimoe", "granitemoe")),
-        ("qwen2_moe", {}, ATTENTION | EXPERTS | MLP),
+        *((family, {}, ATTENTION | EXPERTS | MLP) for family in ("qwen2_moe", "glm4_moe")),
         ("qwen3_5_moe_text", {}, ATTENTION | EXPERTS | MLP | DELTA_RULE),
         (
             "gemma4_text",
@@ -88,6 +88,13 @@ def test_what_is_adapted_here_and_by_peft_from_the_saved_settings(family, keys, 
     assert ranks(get_peft_model(tiny_family(family), LoraConfig.from_peft_type(**settings))) == ranks(model)
 
 
+@pytest.mark.parametrize("keys", [{}, {"lora_r": None}, {"lora_modules_to_save": "k_norm"}], ids=str)
+def test_an_indexer_does_not_train(keys):
+    trains = {name: weight.requires_grad for name, weight in adapted("deepseek_v32", **keys).named_parameters()}
+    assert {trained for name, trained in trains.items() if ".indexer." in name} == {False}
+    assert any(trains.values())
+
+
 @pytest.mark.parametrize(("use_rslora", "scale"), [(False, 2), (True, 4)])
 def test_experts_of_another_rank_have_the_same_scale(use_rslora, scale):
     for (_, weight), got in ranks(adapted("qwen2_moe", lora_expert_r=1, use_rslora=use_rslora)).items():
@@ -113,6 +120,7 @@ def test_the_shortest_names_select_exactly_what_is_wanted(seed):
         ("qwen3_moe", {"lora_target_modules": "gate", "lora_dropout": 0.1}, "lora_dropout cannot apply to"),
         ("llama", {"use_dora": True, "engine": "zero3"}, "use_dora: engine zero3"),
         ("llama", {"lora_expert_r": 2}, "no experts get LoRA"),
+        ("deepseek_v32", {"lora_target_modules": "wq_b"}, "wq_b selects attention's keys"),
         ("jamba", {"lora_target_modules": "dt_proj"}, "never run an adapter"),
         ("nemotron_h", {"lora_target_modules": "out_proj"}, "incompatible with Mamba"),
     ],

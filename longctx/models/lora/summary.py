@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 
 from longctx.hf.model_info import ModelInfo
 from longctx.models.building import stock_name
-from longctx.models.projections import bypassed_layers, expert_stacks, linear_layers, router_layers
+from longctx.models.projections import bypassed_layers, expert_stacks, indexer_layers, linear_layers, router_layers
 
 
 def describe_lora(model: PeftModel) -> list[str]:
@@ -34,6 +34,7 @@ def describe_lora(model: PeftModel) -> list[str]:
     left_out = {
         "experts": stacks,
         "routers": router_layers(info),
+        "no gradient reaches them": indexer_layers(info),
         "Mamba's own kernels would skip them": bypassed_layers(info),
         "layers share their weights": shared,
     }

@@ -19,7 +19,7 @@ from longctx.config import Recipe
 from longctx.errors import UserError
 from longctx.hf.model_info import ModelInfo
 from longctx.models.building import from_text_only_name, stock_name
-from longctx.models.projections import bypassed_layers, expert_stacks, linear_layers, router_layers
+from longctx.models.projections import bypassed_layers, expert_stacks, indexer_layers, linear_layers, router_layers
 from longctx.models.spec import module_names
 
 ALL_LINEAR = "all-linear"
@@ -97,7 +97,8 @@ def towers_pattern(model: PreTrainedModel) -> str | None:
 
 def _default_targets(info: ModelInfo, stacks: Collection[str]) -> tuple[list[str], list[str]]:
     """Return the modules and the parameters of `all-linear`."""
-    left_out = {*router_layers(info), *info.linear_routers(), *bypassed_layers(info), *info.shared_linears()}
+    left_out = {*router_layers(info), *info.linear_routers(), *info.shared_linears()}
+    left_out |= indexer_layers(info) | bypassed_layers(info)
     return [path for path in linear_layers(info) if path not in left_out], list(stacks)
 
 
@@ -111,9 +112,12 @@ def _named_targets(info: ModelInfo, names: list[str], stacks: Collection[str]) -
             if all(found):
                 parameters.append(stack)
                 used.update(*found)
-    for name in names:
-        if name not in used and not modules_named(info.model, [name]):
+    in_indexers = indexer_layers(info)
+    for name in (name for name in names if name not in used):
+        if not (paths := modules_named(info.model, [name]).keys()):
             _refuse_missing(name, names, info, stacks)
+        elif paths <= in_indexers:
+            raise UserError(f"lora_target_modules: {name} selects attention's keys, and gets no gradient; leave it out")
 
     modules, text, routers, bypassed = [], info.text_modules(), info.linear_routers(), bypassed_layers(info)
     for path, module in modules_named(info.model, names).items():
@@ -123,7 +127,7 @@ def _named_targets(info: ModelInfo, names: list[str], stacks: Collection[str]) -
             raise UserError(f"lora_target_modules: Mamba would never run an adapter on {path}; leave it out")
         if module in text and not _is_layer(module) and getattr(getattr(module, "weight", None), "ndim", 0) == 2:
             parameters.append(f"{path}.weight")  # a router that is no linear layer
-        elif module in text:
+        elif module in text and path not in in_indexers:
             modules.append(path)
     return modules, list(dict.fromkeys(parameters))
 

@@ -23,9 +23,11 @@ TrainableModel: TypeAlias = PreTrainedModel | PeftModel
 def make_trainable(model: PreTrainedModel, recipe: Recipe, spec: ModelSpec) -> TrainableModel:
     """Freeze what text does not pass through, and add LoRA if the recipe has it."""
     info = ModelInfo.of(model)
-    text, towers = info.text_parameters(), info.towers()
+    text, untrained = info.text_parameters(), [*info.towers(), *info.indexers()]
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter in text)
+    for path in info.indexers():  # no gradient reaches them, so DDP would wait for one
+        model.get_submodule(path).requires_grad_(False)
     set_seed(recipe.seed)  # the same adapters on every engine
     if recipe.lora_r is None:
         return model
@@ -40,7 +42,7 @@ def make_trainable(model: PreTrainedModel, recipe: Recipe, spec: ModelSpec) -> T
         adapted.active_peft_config.target_modules = targets
     if recipe.lora_dropout:
         _add_dropout(adapted, recipe.lora_dropout)
-    for path in towers if spec.lora else ():  # an adapter may have been trained on images too
+    for path in untrained:  # an adapter may have weights there, as one that was trained on images has
         model.get_submodule(path).requires_grad_(False)
     _train_token_rows(info, spec.token_rows)
     return adapted

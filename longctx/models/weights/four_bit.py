@@ -18,7 +18,7 @@ from longctx.errors import UserError
 from longctx.hf.layers.experts import is_fused_experts
 from longctx.hf.model_info import ModelInfo
 from longctx.models.building import stock_name
-from longctx.models.projections import bypassed_layers, expert_stacks, linear_layers, router_layers
+from longctx.models.projections import bypassed_layers, expert_stacks, indexer_layers, linear_layers, router_layers
 from longctx.models.spec import ModelSpec, holds_four_bits, module_names, torch_dtype
 from longctx.models.weights.base import BaseWeights, open_base
 from longctx.models.weights.nf4 import BLOCK, CODES_DTYPE, FourBitFormat
@@ -51,8 +51,9 @@ class _FourBitWeight(NamedTuple):
 def four_bit_names(model: nn.Module, recipe: Recipe, spec: ModelSpec) -> list[str]:
     """Return the stock names of the weights that a run holds in 4 bits.
 
-    Those are the decoder layers' linear layers and, with `load_in_4bit`, their experts. Left out are routers, which
-    would choose other experts if they were rounded, whatever trains in full, and what a 4-bit base has left out.
+    Those are the decoder layers' linear layers and, with `load_in_4bit`, their experts. Left out are routers and
+    indexers, which would choose otherwise if they were rounded, whatever trains in full, and what a 4-bit base has
+    left out.
     """
     if not holds_four_bits(recipe, spec):
         return []
@@ -61,7 +62,8 @@ def four_bit_names(model: nn.Module, recipe: Recipe, spec: ModelSpec) -> list[st
     paths = [path for path, module in linear_layers(info).items() if type(module) is nn.Linear and module in in_layers]
     if spec.quantizes_experts:
         # Mamba's out_proj is read without a call only by kernels that a patched model never runs.
-        left_out = router_layers(info) | {path for path in bypassed_layers(info) if not path.endswith(".out_proj")}
+        left_out = {path for path in bypassed_layers(info) if not path.endswith(".out_proj")}
+        left_out |= router_layers(info) | indexer_layers(info)
         paths = [path for path in paths if path not in left_out]
     skipped = _published_settings(spec).get("llm_int8_skip_modules") or []
     names = [f"{path}.weight" for path in paths if not is_skipped(path, skipped)]
