@@ -34,14 +34,16 @@ def activation_costs(info: ModelInfo, layers: list[nn.Module], tokens: int, size
     largest = Shares(*map(max, zip(*sizes, strict=True)))
     shares = tuple(Shares(*(most and own / most for own, most in zip(one, largest, strict=True))) for one in sizes)
 
-    hidden, vocab = info.config.hidden_size, info.config.vocab_size
-    layer_input, logits = tokens * size * hidden * info.shapes[0].streams, chunk_rows(tokens, vocab) * vocab * size
+    hidden, vocab, streams = info.config.hidden_size, info.config.vocab_size, info.shapes[0].streams
+    layer_input, logits = tokens * size * hidden * streams, chunk_rows(tokens, vocab) * vocab * size
     kept = max((mixer.kept_bytes(size) for mixer in mixers.all), key=sum)
     return Costs(
         len(layers),
         input=layer_input,
         **largest._asdict(),
-        loss=3 * layer_input + logits + ((4 + size) * vocab * hidden if head_trains else 0),
+        loss=(3 + STREAM_GRADIENTS * (streams > 1)) * layer_input
+        + logits
+        + ((4 + size) * vocab * hidden if head_trains else 0),
         unfilled=unfilled_bytes([layer_input, *(tokens * part for part in kept)]),
         shared=tokens * (size * _shared_width(info, layers) + _shared_selections(mixers.all)),
         shares=shares if each_its_own else (),

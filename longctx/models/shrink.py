@@ -9,6 +9,8 @@ from transformers import PreTrainedConfig
 _AT_MOST = {
     "vocab_size": 512, "intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
     "sliding_window": 100, "num_kv_shared_layers": 0, "num_blocks": 2, "attn_layer_period": 2, "attn_layer_offset": 1,
+    "attention_chunk_size": 100, "floor_scale": 100, "indexer_budget": 128, "index_topk": 128,
+    "ngram_vocab_size_base": 1000,
 }  # fmt: skip
 
 
@@ -30,6 +32,8 @@ def shrink_config(config: PreTrainedConfig) -> PreTrainedConfig:
         text.per_layer_config = {index: own_sizes.get(kind, {}) for index, kind in enumerate(text.layer_types)}
     for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
         setattr(text, name, None)
+    if getattr(text, "ple_layer_ids", None):  # Qwen4's n-gram layers count from 1, and pad with EOS
+        text.ple_layer_ids, text.eos_token_id = [1], 0
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False
     for tower in (getattr(config, name, None) for name in config.sub_configs):
@@ -57,6 +61,11 @@ def _keep_each_type_of_layer(text: PreTrainedConfig) -> None:
     text.num_hidden_layers = max(repeats * len(kinds), 2)
     if kinds:
         text.layer_types = (kinds * 2)[: text.num_hidden_layers]
+    if kinds and getattr(text, "no_rope_layers", None):  # one layer with RoPE and one without, if the model has both
+        firsts = [text.no_rope_layers[types.index(kind)] for kind in kinds]
+        text.no_rope_layers = firsts if len(kinds) > 1 else [*firsts, min(text.no_rope_layers)]
+    if "shared" in (getattr(text, "indexer_types", None) or ()) and len(kinds) == 1:
+        text.indexer_types = ["full", "shared"]
 
 
 def _take_sizes_by_layer_type(text: PreTrainedConfig) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,7 @@ import itertools
 import re
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -19,6 +19,7 @@ from tests.hf.models import VOCAB
 
 WRAPPERS = sorted(MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
 ALL_FAMILIES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS})
+HAS_TOP_K_HELPERS = hasattr(masking_utils, "build_attention_mask_from_topk")
 LAYERS = 4
 MAX_PARAMETERS, MAX_HOLLOW_PARAMETERS = 5_000_000, 3_000_000_000
 

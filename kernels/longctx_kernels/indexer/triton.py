@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longctx_kernels.attention.triton.tiles import load_tile, product, strided
 from longctx_kernels.indexer.contract import Panel
-from longctx_kernels.runtime import INTERPRETED, cdiv, next_power_of_2
+from longctx_kernels.runtime import cdiv, is_hopper, next_power_of_2
 
 HIDDEN = tl.constexpr(-(2**31))  # below every score's rank
 
@@ -20,8 +20,8 @@ _LISTING = (2048, 8)
 def select(panel: Panel, out: Tensor) -> None:
     """Write the panel's selected keys into `out`, which is filled with -1."""
     q, (queries, heads, dim), k, count = panel.q, panel.q.shape, panel.k.contiguous(), out.shape[1]
-    on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
-    rows, columns, warps, stages = _ON_HOPPER if on_hopper and q.element_size() == 2 else _ANYWHERE[q.element_size()]
+    on_hopper = is_hopper(q.device) and q.element_size() == 2
+    rows, columns, warps, stages = _ON_HOPPER if on_hopper else _ANYWHERE[q.element_size()]
     ranks = torch.empty(queries, cdiv(len(k), columns) * columns, dtype=torch.int32, device=q.device)
     shared = ranks, ranks.shape[1], panel.lo, panel.hi, panel.first_key, count
     _score[(cdiv(queries, rows) * cdiv(len(k), columns),)](

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from longctx._compat.torch import as_plain_tensors
 from longctx._compat.transformers import read_mask_function
@@ -103,6 +104,10 @@ def real_tokens(attention_mask: Any, like: Tensor, past: int | Tensor | None = N
 
 
 def padding_of(attention_mask: Any) -> Tensor | None:
+    if isinstance(attention_mask, dict) and (counts := attention_mask.get("indexed_attention")) is not None:
+        # It counts the real tokens before each slot's edge, after a negative entry for each unfilled slot of the cache.
+        slots = torch.arange(counts.shape[1] - 1, device=counts.device) - counts[0, 0]
+        return functional.pad(counts.diff(dim=1) > 0, (0, 1))[:, slots.clamp(max=len(slots))]
     if isinstance(attention_mask, dict):  # one mask for each type of layer
         return padding_of(next((mask for mask in attention_mask.values() if mask is not None), None))
     if isinstance(attention_mask, MaskTensor):

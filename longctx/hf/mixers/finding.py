@@ -146,8 +146,9 @@ def _recurrent_modules(module: nn.Module) -> list[nn.Module]:
 def _attention(shape: LayerShape, layer: nn.Module) -> Attention:
     if shape.kind != _INDEXED:
         return Attention("attention", shape)
-    selects = any(name.endswith("indexer") for name, _ in layer.named_modules())
-    return IndexedAttention("indexed attention", shape, selects)
+    modules = {path.rpartition(".")[2]: module for path, module in layer.named_modules()}
+    is_gated = getattr(modules.get("q_proj"), "out_features", None) == 2 * shape.query_width
+    return IndexedAttention("indexed attention", shape, "indexer" in modules, is_gated)
 
 
 def _recurrent(module: nn.Module, shape: LayerShape) -> Recurrent:

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 from transformers import AutoConfig
 
 from longctx.cli import main
@@ -38,6 +39,7 @@ QWEN3_30B = {
 QWEN3_5_35B = {"model_type": "qwen3_5_moe", "text_config": {"max_position_embeddings": 262144}}
 SHAPES = {
     "gpt-oss": GPT_OSS_20B, "qwen3-30b": QWEN3_30B, "qwen3.5-35b": QWEN3_5_35B,
+    "qwen4": {"model_type": "qwen4", "text_config": {"max_position_embeddings": 262144}},
     "qwen3.5-9b": {"model_type": "qwen3_5", "text_config": {"max_position_embeddings": 262144}},
     "gemma-4": {
         "model_type": "gemma4_unified_text", "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48,
@@ -116,6 +118,12 @@ def test_the_peak_of_a_shallow_model_is_in_the_step_of_8_bit_adamw(run):
 EXPERTS = {"moe_intermediate_size": 128, "num_experts": 16, "num_experts_per_tok": 4}
 
 
+INDEXED = {"layer_types": ["indexed_attention"] * 4, "intermediate_size": 1536, "num_attention_heads": 4}
+INDEXED |= {"hc_lowrank": 40, "indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 256}
+STREAM_PLANS = [{}, {"offload_activations": True, "mlp_tiles": 8}, {"kept_layers": 2}]
+needs_qwen4 = pytest.mark.skipif("qwen4_text" not in CONFIG_MAPPING, reason="not in this transformers")
+
+
 @pytest.mark.parametrize(
     ("family", "keys", "shape"),
     [
@@ -135,6 +143,7 @@ EXPERTS = {"moe_intermediate_size": 128, "num_experts": 16, "num_experts_per_tok
         ("llama", {"lora_r": 2, "kept_layers": 4, "load_in_4bit": True}, {}),
         ("llama", {"lora_r": 2, "lora_dropout": 0.1}, {}),
         ("llama", {"lora_r": 2, "use_dora": True}, {}),
+        *(pytest.param("qwen4_text", {"lora_r": 2} | keys, INDEXED, marks=needs_qwen4) for keys in STREAM_PLANS),
     ],
 )
 def test_the_peak_is_that_of_a_steps_allocations(tmp_path, family, keys, shape):

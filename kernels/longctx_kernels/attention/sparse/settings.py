@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import triton
-
 from longctx_kernels.attention.contract import Problem
-from longctx_kernels.runtime import INTERPRETED, cdiv, next_power_of_2
+from longctx_kernels.runtime import cdiv, is_hopper, next_power_of_2
 
 MAX_BLOCK_SIZE = 16
 MIN_RING = 128  # blocks; no tile of keys is wider
@@ -39,8 +37,8 @@ def ring_blocks(problem: Problem) -> int:
 def launch_settings(kernel: str, problem: Problem) -> dict[str, Any]:
     """Return the compile-time arguments that all three kernels take."""
     q, k, v = problem.q, problem.k, problem.v
-    on_hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
-    tiles = ON_HOPPER[kernel] if on_hopper and q.element_size() == 2 else ANYWHERE[q.element_size()]
+    on_hopper = is_hopper(q.device) and q.element_size() == 2
+    tiles = ON_HOPPER[kernel] if on_hopper else ANYWHERE[q.element_size()]
     return {
         "GROUP": q.shape[1] // k.shape[1],
         "DIM": q.shape[2],

@@ -15,6 +15,7 @@ class IndexedAttention(Attention):
     """Attention on selected keys. The batch's `KeyBlocks` keep it within each document, and shard it."""
 
     selects: bool  # or else it takes an earlier layer's selection
+    is_gated: bool  # whether q_proj also gives a gate for the output
 
     def flops(self, lengths: np.ndarray) -> float:
         shape = self.shape
@@ -33,4 +34,5 @@ class IndexedAttention(Attention):
     def activations(self) -> Activations:
         # The backward also holds K and V in blocks, their gradients in float32, and the selection as bits.
         dense, more = super().activations(), 6 * self.shape.key_width + self.shape.index_budget
-        return dense._replace(in_attention=dense.in_attention + more)
+        gate = 3 * self.shape.query_width * self.is_gated  # before and after its sigmoid, and the gated output
+        return Activations(dense.rest + gate, dense.in_attention + gate + more, dense.around_mlp + gate)
