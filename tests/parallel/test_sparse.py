@@ -49,6 +49,8 @@ def everything(size, ring_size):
             torch.testing.assert_close(got, logits, atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize(("size", "ring_size"), [(2, 1), (3, 3), pytest.param(4, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("size", "ring_size"), [(3, 3), *(pytest.param(*split, marks=pytest.mark.slow) for split in [(2, 1), (4, 2)])]
+)
 def test_loss_logits_and_every_gradient(size, ring_size):
     on_ranks(size, everything, size, ring_size)

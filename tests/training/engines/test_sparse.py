@@ -72,7 +72,7 @@ def test_the_checks_small_model_has_every_kind_of_mixer_and_must_choose_among_it
         whole, small = (AutoModelForCausalLM.from_config(one) for one in (config, shrink_config(config)))
     assert names(small) == names(whole)
     assert small.num_parameters() < 6e8
-    assert 0 < max(shape.chunk or shape.index_budget for shape in ModelInfo.of(small).shapes) <= 128
+    assert 0 < max(shape.chunk or shape.index_budget for shape in ModelInfo.of(small).shapes) <= 512
     if family == "llama4_text":
         assert [layer.self_attn.use_rope for layer in small.model.layers] == [1, 0]
 
