@@ -101,6 +101,7 @@ SETTINGS = {
     "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "ernie4_5_vl_moe": {"rope_parameters": _ROPE, "moe_intermediate_size": [8, 8]},
     "glm4v_moe": {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.5}, "head_dim": 16},
+    "hy_v4_vl": _ROPE_OF_8,
     "hunyuan_vl": {"rope_parameters": _ROPE | {"mrope_section": [2, 2, 2, 2]}},
 }
 # What a wrapper's own config lacks by default.

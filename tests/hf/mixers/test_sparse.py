@@ -140,6 +140,8 @@ def test_no_tensor_grows_with_queries_times_keys(name):
 @pytest.mark.parametrize("name", ["llama4", "qwen4", "qwen4_n_grams", "glm_shared", "hy_sinks"])
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_generate_gives_each_prompt_its_own_logits(name, cache):
+    if cache and not HAS_TOP_K_HELPERS:
+        pytest.skip("this transformers cannot build a chunked mask for a static cache")
     prompts, stock = random_documents(37, 22), build(name).eval()
     options = {"max_new_tokens": 7, "do_sample": False, "eos_token_id": None, "disable_compile": True}
     options |= {"return_dict_in_generate": True, "output_logits": True}

@@ -10,8 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from longctx.cli import main
 from longctx.config import Recipe
