@@ -21,6 +21,7 @@ from longctx_kernels.runtime import say_once, wants_gradient, why_no_triton, wid
 FLA_REQUIREMENT = "fla-core>=0.6.2,<0.7"
 MAX_GDN_KEY_DIM, MAX_KDA_KEY_DIM, MAX_MAMBA2_STATE_DIM = 256, 128, 256
 
+_FLA_SCANS = "longctx_kernels.recurrent.triton.fla_scans"  # which imports fla-core
 _trials: dict[tuple[object, ...], str | None] = {}
 
 
@@ -75,9 +76,7 @@ def mamba2_scan(
     _check(tensors, heads, groups, dt=(tokens, heads), A=(heads,), B=shared, C=shared, D=(heads,), initial_state=state)
 
     def kernels() -> Scan | str:
-        if state_dim > MAX_MAMBA2_STATE_DIM:
-            return f"its kernels take states of at most {MAX_MAMBA2_STATE_DIM} dims"
-        if reason := why_no_triton(x.device, x.dtype):
+        if reason := _why_no_kernels(B, x, MAX_MAMBA2_STATE_DIM):
             return reason
         from longctx_kernels.recurrent.triton.mamba2 import scan
 
@@ -94,7 +93,7 @@ def _run(
     given = {key: tensor for key, tensor in tensors.items() if tensor is not None}
     boundaries = boundaries.beside(next(iter(given.values())))
     device, twin_scan = boundaries.cu_seqlens.device, functools.partial(twin_scan, **options)
-    if device.type != "cuda":
+    if device.type != "cuda":  # where nothing faster exists
         return twin_scan(**tensors, boundaries=boundaries)
     kernels = load_kernels()
     if not isinstance(kernels, str):
@@ -109,18 +108,21 @@ def _run(
     return twin_scan(**tensors, boundaries=boundaries)
 
 
+def _why_no_kernels(keys: Tensor, values: Tensor, max_key_dim: int) -> str | None:
+    """Return the reason that no scan's kernels can take such keys and values, or None."""
+    if keys.shape[2] > max_key_dim:
+        return f"its kernels take keys of at most {max_key_dim} dims"
+    if keys.shape[2] % 8 or values.shape[2] % 8:  # Triton has miscompiled ragged tiles into illegal accesses
+        return "its kernels take head dims that are multiples of 8"
+    return why_no_triton(values.device, values.dtype)
+
+
 def _from_fla(function: str, k: Tensor, v: Tensor, max_key_dim: int, **options: bool) -> Scan | str:
     """Return that scan on fla-core's kernels, or the reason why they cannot run it."""
-    if reason := why_no_triton(v.device, v.dtype):
-        return reason
     if v.dtype == torch.float32:
         return "fla-core's kernels would round float32 to TF32; train in bfloat16"
-    if k.shape[2] > max_key_dim:
-        return f"fla-core's kernels take keys of at most {max_key_dim} dims"
-    return _why_no_fla() or functools.partial(getattr(importlib.import_module(_FLA_SCANS), function), **options)
-
-
-_FLA_SCANS = f"{__package__}.triton.fla_scans"
+    reason = _why_no_kernels(k, v, max_key_dim) or _why_no_fla()
+    return reason or functools.partial(getattr(importlib.import_module(_FLA_SCANS), function), **options)
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """The scans' kernels against float64. At 128K tokens that is the twin, which is held to the recurrence itself."""
 
+import sys
+
 import pytest
 import torch
 
@@ -44,7 +46,7 @@ def test_128k_tokens_with_heads_that_barely_decay(scan, notices):
     ("scan", "key_dim", "value_dim", "dtype"),
     [
         ("gated_delta_rule", 96, 192, torch.bfloat16),  # OLMo Hybrid
-        ("gated_delta_rule", 16, 16, torch.bfloat16),
+        ("gated_delta_rule", 8, 8, torch.bfloat16),
         ("gated_delta_rule", 64, 64, torch.float16),
         ("kda", 32, 32, torch.bfloat16),
         ("mamba2", 256, 128, torch.bfloat16),  # Falcon-H1
@@ -88,7 +90,7 @@ def test_new_lengths_compile_nothing_and_never_wait_for_the_gpu(scan, notices, m
 @pytest.mark.parametrize("scan", ["gated_delta_rule", "mamba2"])
 def test_states_beyond_32_bit_offsets(scan):
     """The last document of a long row gets what it gets alone. This needs about 35 GiB."""
-    lengths, shape = [2**18, 200], REAL | {"heads": 32, "groups": 2, "states": False}
+    lengths, shape = [2**18, 200], REAL | {"heads": 32, "groups": 16, "states": False}
     alone = cases.inputs_of(scan, lengths[1:], "cuda", torch.bfloat16, **shape)
     after = {name: x[torch.arange(-lengths[0], 200) % 200] if len(x) == 200 else x for name, x in alone.items()}
     results = []
@@ -121,6 +123,14 @@ def test_float32_is_not_rounded_to_tf32(notices):
     inputs = cases.inputs_of("gated_delta_rule", [100], "cuda", torch.float32)
     assert max(cases.errors("gated_delta_rule", [100], inputs).values()) < 1e-5
     assert "TF32" in notices[0]
+
+
+def test_without_fla_the_twin_runs_and_names_the_remedy(notices, monkeypatch):
+    monkeypatch.setitem(sys.modules, scans._FLA_SCANS, None)
+    monkeypatch.setattr(scans, "_why_no_fla", scans._why_no_fla.__wrapped__)
+    inputs = cases.inputs_of("gated_delta_rule", [100], "cuda", torch.bfloat16, **REAL)
+    assert max(cases.errors("gated_delta_rule", [100], inputs).values()) < 1e-2
+    assert "pip install 'fla-core" in notices[0]
 
 
 def test_fla_still_autotunes_for_its_other_callers():

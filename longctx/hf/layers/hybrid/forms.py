@@ -72,7 +72,7 @@ class DeltaRuleForm:
     def __call__(self, module: Any, x: Tensor, sequences: Sequences, keep_chunk_states: bool) -> Tensor:
         *qkv, gate, beta, decay = (out.flatten(0, 1).flatten(1) for out in self.projections(module, x))
         heads, key_dim, value_width = beta.shape[-1], getattr(module, self.key_dim), gate.shape[-1]
-        keys = Part((module.conv1d.out_channels - value_width) // 2, key_dim)
+        keys = Part((len(module.conv1d.weight) - value_width) // 2, key_dim)
         q, k, v = _convolved(module, qkv, [keys, keys, Part(value_width)], sequences)
         q, k, v = q.unflatten(1, (-1, key_dim)), k.unflatten(1, (-1, key_dim)), v.unflatten(1, (heads, -1))
         beta = self.beta_scale * widened(beta).sigmoid()
@@ -93,7 +93,7 @@ class Mamba2Form:
     """A mixer around Mamba2's scan, whose one projection gives the gate, the convolution's input and the steps."""
 
     def __call__(self, module: Any, x: Tensor, sequences: Sequences, keep_chunk_states: bool) -> Tensor:
-        heads, groups, channels = module.num_heads, module.n_groups, module.conv1d.out_channels
+        heads, groups, channels = module.num_heads, module.n_groups, len(module.conv1d.weight)
         inner = heads * module.head_dim
         gate, to_convolve, dt = module.in_proj(x).flatten(0, 1).split([inner, channels, heads], 1)
         shared = Part((channels - inner) // 2)

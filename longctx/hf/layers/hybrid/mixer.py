@@ -54,7 +54,7 @@ class FusedScanMixer:
 
     def __call__(self, module: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
         batch, x = current_batch(), args[0] if args else kwargs.get("hidden_states")
-        if batch is None or batch.recurrence is None or x is None or _must_be_called(module):
+        if batch is None or batch.recurrence is None or x is None or _has_wrapped_child(module):
             return stock(*args, **kwargs)
         # A layer that is recomputed holds what it saves only during its own backward. Tiles mean that memory is short.
         layer = current_layer()
@@ -76,12 +76,12 @@ def _direct(module: nn.Module) -> list[nn.Module]:
     return [module, *(child for name, child in module.named_children() if name in ("conv1d", "forget_gate"))]
 
 
-def _must_be_called(module: nn.Module) -> bool:
-    """Return whether a hook or a wrapper, which may fetch its weights, waits for such a child to run."""
-    return any(
-        has_own_forward(child) or (has_hooks(child) and not isinstance(child, nn.Conv1d))
-        for child in _direct(module)[1:]
-    )
+def _has_wrapped_child(module: nn.Module) -> bool:
+    """Return whether something has hooked or wrapped a child whose weights a form would read without calling it."""
+    if has_own_forward(module.get_submodule("conv1d")):  # accelerate's wrapper, which fetches offloaded weights
+        return True
+    gate = getattr(module, "forget_gate", None)
+    return gate is not None and (has_hooks(gate) or has_own_forward(gate) or "A_log" not in parameter_slots(gate))
 
 
 def _kind_of(module: nn.Module) -> tuple[object, ...]:
@@ -98,10 +98,8 @@ def _agreeing_form(module: nn.Module) -> Form | None:
     if forward is None or not (forms := list(_likely_forms(module))):
         return None
     probe, scales = _miniature(module), torch.tensor([1.0, 1.0, 20.0, 0.01, 1.0, 1.0])  # extremes reveal a clamp
-    x, boundaries = (
-        torch.randn(1, len(scales), _PROBED_WIDTH) * scales[:, None],
-        Boundaries.of_lengths([len(scales)], "cpu"),
-    )
+    x = torch.randn(1, len(scales), _PROBED_WIDTH) * scales[:, None]
+    boundaries = Boundaries.of_lengths([len(scales)], "cpu")
     run_stock = functools.cache(lambda: forward(probe, x))
     for form in forms:
         if agrees(run_stock, functools.partial(form, probe, x, boundaries, False), _TOLERANCE):
