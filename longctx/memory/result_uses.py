@@ -50,6 +50,10 @@ class ResultUses:
     def _note_saved(self, tensor: Tensor) -> Tensor:
         if not self._unused:
             return tensor
+        if not tensor.is_floating_point():  # the graph does not show which result a mask or an index comes from
+            self._needed = [True] * len(self._needed)
+            self._unused.clear()
+            return tensor
         earliest, nodes, seen = min(map(creation_order, self._unused)), [tensor.grad_fn], set[Node]()
         while nodes:
             node = nodes.pop()

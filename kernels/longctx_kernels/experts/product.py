@@ -69,16 +69,15 @@ class _Gradients(torch.autograd.Function):
         x, weight, low_rank, factor, low_rank_of_x, *order = ctx.saved_tensors
         form, routing, backend = ctx.form, Routing(*order), ctx.form.backend
         wants_x, wants_weight, wants_low_rank, wants_factor = ctx.needs_input_grad[2:6]
-        through_update = wants_x and low_rank_of_x is not None
         d_out = d_out.contiguous()
         d_x = d_weight = d_low_rank = d_factor = None
         with torch.autocast(d_out.device.type, enabled=False):
-            if wants_low_rank or through_update:
+            if wants_low_rank or (wants_x and low_rank_of_x is not None):
                 d_low_rank = backend.multiply(routing, d_out, factor.mT, form.combines, None, False)
             if wants_factor:
                 d_factor = backend.sum_outer_products(routing, low_rank, d_out, (False, form.combines), factor.dtype)
             if wants_x:
-                update = Update(d_low_rank, low_rank_of_x) if through_update else None
+                update = None if d_low_rank is None or low_rank_of_x is None else Update(d_low_rank, low_rank_of_x)
                 matrices = _matrices(form, ctx.packed or weight, d_out.dtype).mT
                 d_x = backend.multiply(routing, d_out, matrices, form.combines, update, form.fp8)
                 del matrices

@@ -192,11 +192,12 @@ def _only_thin(sum_outer_products):
     return checked
 
 
-def test_a_hook_that_saves_the_experts_output_gets_it_in_the_recompute():
+@pytest.mark.parametrize("penalty", [torch.square, lambda out: out.where(out > 0, 0)], ids=["itself", "a mask of it"])
+def test_a_hook_that_saves_the_experts_output_gets_it_in_the_recompute(penalty):
     documents, found = random_documents(9), []
     for model in (longctx.patch(moe("deepseek_v3")), moe("deepseek_v3")):
         penalties, experts = [], model.model.layers[0].mlp.experts
-        experts.register_forward_hook(lambda _, inputs, out, penalties=penalties: penalties.append(out.square().sum()))
+        experts.register_forward_hook(lambda _, inputs, out, found=penalties: found.append(penalty(out).sum()))
         found.append(gradients(model, loss_of(model, documents) + penalties[0]))
     assert_same_gradients(*found)
 

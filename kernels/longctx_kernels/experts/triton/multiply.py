@@ -14,10 +14,10 @@ from longctx_kernels.runtime import INTERPRETED, cdiv, is_hopper, launching_on
 
 def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update: Update | None, fp8: bool) -> Tensor:
     (experts, inner, columns), rows = weight.shape, len(routing.tokens)
-    out, scales = x.new_empty(rows, columns), (None, None)
+    out, row_scales, column_scales = x.new_empty(rows, columns), None, None
     if fp8:  # whose tensor cores want the inner dimension contiguous on both sides
         (x, row_scales), (weight, column_scales) = quantize_rows(x), quantize_rows(weight.mT)
-        weight, scales = weight.mT, (row_scales, column_scales)
+        weight = weight.mT
     elif columns > settings.THIN and _suits_hopper(x, weight):
         from longctx_kernels.experts import hopper
 
@@ -27,9 +27,9 @@ def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update
     blocks = settings.for_product(x, columns)
     with launching_on(x.device):
         _grouped_product[(rows // blocks.rows * cdiv(columns, blocks.columns),)](
-            x, weight, low_rank, factor, *scales, out, routing.tokens if gathered else None, routing.tile_experts,
-            experts, inner, columns, 0 if factor is None else factor.shape[1], *weight.stride(), *blocks[:3],
-            num_warps=blocks.warps, num_stages=blocks.stages,
+            x, weight, low_rank, factor, row_scales, column_scales, out, routing.tokens if gathered else None,
+            routing.tile_experts, experts, inner, columns, 0 if factor is None else factor.shape[1], *weight.stride(),
+            *blocks[:3], num_warps=blocks.warps, num_stages=blocks.stages,
         )  # fmt: skip
     return out
 

@@ -13,17 +13,17 @@ _COMBINED_COLUMNS = tl.constexpr(1024)
 
 
 def route(chosen: Tensor, experts: int) -> Routing:
-    count, like = chosen.numel(), {"dtype": torch.int32, "device": chosen.device}
+    count = chosen.numel()
     keys = chosen.to(torch.int16 if experts < 2**14 else torch.int32)  # a radix sort takes a pass for each byte
     sorted_experts, order = keys.flatten().sort(stable=True)
     bounds = torch.searchsorted(sorted_experts, torch.arange(experts + 1, dtype=keys.dtype, device=keys.device))
     tiles = (count + min(experts, count) * (TILE.value - 1)) // TILE.value  # if each expert's last tile has one row
     routing = Routing(
-        tokens=torch.empty(tiles * TILE.value, **like),
-        choices=torch.full((tiles * TILE.value,), -1, **like),
-        rows=torch.full(chosen.shape, -1, **like),
-        starts=torch.empty(experts + 1, **like),
-        tile_experts=torch.empty(tiles, **like),
+        tokens=chosen.new_empty(tiles * TILE.value, dtype=torch.int32),
+        choices=chosen.new_full((tiles * TILE.value,), -1, dtype=torch.int32),
+        rows=chosen.new_full(chosen.shape, -1, dtype=torch.int32),
+        starts=chosen.new_empty(experts + 1, dtype=torch.int32),
+        tile_experts=chosen.new_empty(tiles, dtype=torch.int32),
     )
     with launching_on(chosen.device):
         _fill_tile[(tiles,)](order, bounds, *routing, chosen.shape[1], experts, next_power_of_2(experts + 1))

@@ -31,7 +31,8 @@ class TopK(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_values: Tensor, _: Tensor) -> tuple[Tensor, None]:
-        return d_values.new_zeros(ctx.shape).scatter_(1, *ctx.saved_tensors, d_values), None
+        (indices,) = ctx.saved_tensors
+        return d_values.new_zeros(ctx.shape).scatter_(1, indices, d_values), None
 
 
 @triton.jit(do_not_specialize=["tokens"])

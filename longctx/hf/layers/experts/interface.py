@@ -31,7 +31,8 @@ def weight_of(experts: Any, name: str) -> Tensor | PackedWeight:
     """Return a weight. One in 4 bits, be it QLoRA's or in bitsandbytes' parametrization, is left packed."""
     if source := getattr(experts, "weight_sources", {}).get(name):
         return PackedWeight(tuple(source.shape), source)
-    steps = experts.parametrizations[name] if parametrize.is_parametrized(experts, name) else ()
-    if len(steps) == 1 and hasattr(steps[0], "quant_state"):
-        return PackedWeight(tuple(steps[0].quant_state.shape), steps)
+    if parametrize.is_parametrized(experts, name):
+        steps = experts.parametrizations[name]
+        if len(steps) == 1 and hasattr(steps[0], "quant_state"):
+            return PackedWeight(tuple(steps[0].quant_state.shape), steps)
     return getattr(experts, name)

@@ -11,6 +11,7 @@ from longctx.hf.layers.experts.forward import is_fused_experts
 from longctx.hf.layers.experts.interface import weight_names
 from longctx.hf.overrides import Forward, has_own_forward, override
 from longctx_kernels.experts import Adapter
+from longctx_kernels.runtime import say_once
 
 
 def as_expert_lora(module: nn.Module) -> Forward | None:
@@ -35,6 +36,8 @@ def _forward(wrapper: Any, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
     if not is_fused_experts(experts) or wrapper.parameter_name not in weight_names(experts):
         if any(dropouts):  # which PEFT would ignore
             raise NotImplementedError(f"lora_dropout cannot run on {type(experts).__name__}.{wrapper.parameter_name}")
+        if wrapper.num_experts > 1:
+            say_once(f"{type(experts).__name__} is not fused, so PEFT merges its adapters into a copy in each pass")
         return stock(*args, **kwargs)
     # The weights are read in the wrapper's own call, since that is how ZeRO-3 learns to gather them for it.
     adapters = [
