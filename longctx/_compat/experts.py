@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 
-def activation_of(experts: Any) -> Callable[[Tensor], Tensor]:
+def interface_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """Return the function that the interface applies between the two projections."""
     return experts._apply_gate if experts.has_gate else experts.act_fn
 

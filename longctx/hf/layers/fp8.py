@@ -13,11 +13,13 @@ from longctx.hf.model_info import ModelInfo, is_adapter_weight
 from longctx.hf.overrides import Forward, override, replacement_of
 from longctx_kernels.runtime import say_once
 
+_CHOOSERS = ("router", ".gate.", ".indexer.")
+
 
 def fp8_candidates(info: ModelInfo) -> list[nn.Linear]:
     """Return the linear layers that can run in FP8.
 
-    Adapters are too thin to gain, and a rounded router would choose other experts.
+    Adapters are too thin to gain, and a rounded router or indexer would choose other experts or keys.
     """
     if importlib.util.find_spec("torchao") is None:
         raise UserError("fp8_linear needs torchao: pip install torchao")
@@ -25,7 +27,7 @@ def fp8_candidates(info: ModelInfo) -> list[nn.Linear]:
     linears = [
         module
         for path, module in named
-        if isinstance(module, nn.Linear) and not (is_adapter_weight(path) or "router" in path or ".gate." in path)
+        if isinstance(module, nn.Linear) and not (is_adapter_weight(path) or any(part in path for part in _CHOOSERS))
     ]
     if any(is_dispatched(module) for module in linears):
         raise NotImplementedError("fp8_linear cannot run a model that device_map spreads over several devices")

@@ -29,6 +29,7 @@ RULES = (
     FusionRule(experts.as_experts, experts.activations),
     FusionRule(experts.as_expert_lora),
     FusionRule(experts.as_router),
+    FusionRule(experts.as_block_of_all_experts),
     FusionRule(sandwich.as_sandwich_layer),
     FusionRule(gated_norm.as_gated_norm),
     FusionRule(streams.as_stream_norm, streams.activations),

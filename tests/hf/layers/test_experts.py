@@ -31,6 +31,7 @@ FAMILIES = {
     "gpt_oss": {"swiglu_limit": 1.0},  # biases, transposed weights, interleaved and clamped
     "deepseek_v3": {"first_k_dense_replace": 0},  # a shared expert follows the routed ones
     "gemma4": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},  # a norm
+    "llama4_text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 16},  # outside the interface
     "mixtral": {"num_local_experts": 40, "hidden_act": "gelu"},  # most get no token; no kernel has this activation
 }
 PLANS = {"recomputed": LayerPlan(), "kept": LayerPlan(kept=2), "tiled": LayerPlan(mlp_tiles=3, offloaded=1)}
@@ -42,7 +43,8 @@ def moe(family="qwen3_moe", lora=None, **changes):
     torch.manual_seed(2)
     for name, parameter in model.named_parameters():
         parameter.data += 0.2 * torch.randn_like(parameter) if name.endswith("proj_bias") else 0
-    model.set_experts_implementation("eager")
+    if family != "llama4_text":
+        model.set_experts_implementation("eager")
     return model if lora is None else with_lora(model, **lora)
 
 
@@ -126,6 +128,18 @@ def test_several_disabled_and_merged_adapters():
     models[0].unmerge_adapter()
     longctx.unpatch(models[0])
     assert_same_logits()
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_llama_4_runs_only_the_chosen_experts(top_k):
+    documents, stock, rows = random_documents(9), moe("llama4_text", num_experts_per_tok=top_k), []
+    model = longctx.patch(copy.deepcopy(stock))
+    experts, stock_experts = (m.model.layers[0].feed_forward.experts for m in (model, stock))
+    x = torch.randn(4 * 3, 32)
+    torch.testing.assert_close(experts(x), stock_experts(x))
+    experts.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    assert_same_gradients(step(model, documents), each_alone(stock, documents)[2])
+    assert set(rows) == {9 * top_k}
 
 
 def with_dropout(model):
@@ -322,3 +336,12 @@ def test_in_bfloat16_on_a_gpu(family, plan):
     got = step(model, [document.cuda() for document in documents])
     expected = each_alone(moe(family, {}, **sizes), documents)[2]
     assert_same_gradients({name: gradient.float().cpu() for name, gradient in got.items()}, expected, 0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [None, {}], ids=["all weights", "lora"])
+def test_generate_on_a_gpu(lora):
+    tokens, (model, stock) = random_documents(12)[0][None].cuda(), (moe(lora=lora).cuda().eval() for _ in "ab")
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    got, want = (m.generate(tokens, **options).logits for m in (longctx.patch(model), stock))
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)

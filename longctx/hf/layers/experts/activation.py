@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longctx._compat.experts import activation_of
 from longctx._compat.torch import shallow_copy
+from longctx.hf.layers.experts.interface import activation_of, layout_of
 from longctx_kernels.experts import Activation
 
 _HUGE = 1e6  # beyond any clamp
@@ -23,7 +23,7 @@ def recognised_activation(experts: Any) -> Activation | None:
     x = torch.randn(len(scales), 128, dtype=torch.float64) * scales[:, None]
     try:
         expected = stock(x.clone())
-        candidates = list(_candidates(stock, experts.has_gate))
+        candidates = list(_candidates(stock, layout_of(experts).has_gate))
     except Exception:  # whatever cannot run on the probe is not what we are looking for
         return None
     return next((activation for activation in candidates if _agree(activation(x), expected)), None)

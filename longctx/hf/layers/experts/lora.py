@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from longctx._compat.peft import lora_a_takes_the_input
 from longctx.hf.layers.experts.forward import is_fused_experts
-from longctx.hf.layers.experts.interface import weight_names
+from longctx.hf.layers.experts.interface import layout_of, weight_names
 from longctx.hf.overrides import Forward, has_own_forward, override
 from longctx_kernels.experts import Adapter
 from longctx_kernels.runtime import say_once
@@ -52,7 +52,9 @@ def _adapter(wrapper: Any, lora_a: Tensor, lora_b: Tensor, scale: float, dropout
     """Return views of PEFT's two matrices, which are [experts x rank, in] and [out, rank x experts]."""
     a = lora_a.unflatten(0, (wrapper.num_experts, -1))
     b = lora_b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 1, 0)
-    return Adapter(a, b, scale, dropout) if lora_a_takes_the_input(wrapper) else Adapter(b, a, scale, dropout)
+    if not lora_a_takes_the_input(wrapper, layout_of(wrapper.get_base_layer()).is_transposed):
+        a, b = b, a
+    return Adapter(a, b, scale, dropout)
 
 
 def _dropout(module: nn.Module) -> float:
