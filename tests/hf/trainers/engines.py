@@ -25,9 +25,7 @@ def engine_settings(engine):
         PartialState(backend="gloo")  # TrainingArguments names no backend to DeepSpeed, so each rank would train alone
         yield settings | {"deepspeed": config, "use_cpu": False, "accelerator_config": {"use_configured_state": True}}
     elif engine == "fsdp" and on_gpu:
-        # Told of gloo, the mesh would start NCCL beside it, which wants a GPU for each rank.
-        with mock.patch("torch.distributed.device_mesh.get_backend", return_value="nccl"):
-            yield settings | {"fsdp": True, "fsdp_config": {"version": 2}}
+        yield settings | {"fsdp": True, "fsdp_config": {"version": 2}}
     elif engine == "fsdp":
         with mock.patch("transformers.trainer.Accelerator", _fsdp2_accelerator):
             yield settings

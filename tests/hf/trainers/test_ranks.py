@@ -1,6 +1,7 @@
 """A patched trainer on several ranks gives the weights and the logs of the stock trainer in one process."""
 
 import functools
+import pickle
 import types
 
 import numpy as np
@@ -59,8 +60,8 @@ class TrainerWithOwnLoss(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-def on_every_rank(cases, size, folder, more):
-    for number, (case, want) in enumerate(cases):
+def on_every_rank(size, folder, more):
+    for number, (case, want) in enumerate(pickle.loads((folder / "wanted").read_bytes())):
         try:
             prepare = functools.partial(patched_on_engine, case, size)
             assert_same_run(run(case, folder / f"base{number}", folder / f"run{number}", prepare), want)
@@ -82,7 +83,8 @@ def check(cases, ranks, size, folder, more=(), gpu=False):
         (case, run_stock(case, save_base(case, folder / f"base{number}"), folder / f"stock{number}", ranks // size))
         for number, case in enumerate(cases)
     ]
-    on_ranks(ranks, on_every_rank, wanted, size, folder, more, gpu=gpu)
+    (folder / "wanted").write_bytes(pickle.dumps(wanted))  # as an argument, each tensor would take a file descriptor
+    on_ranks(ranks, on_every_rank, size, folder, more, gpu=gpu)
 
 
 def each_rank_holds_half_the_tokens_and_no_logits(build):
@@ -212,9 +214,10 @@ def test_hybrids(tmp_path):
 
 
 @pytest.mark.gpu
-def test_ranks_that_share_a_gpu(tmp_path):
-    def case(name, engine):
+@pytest.mark.parametrize(("engine", "ranks"), [("ddp", 2), ("fsdp", 1)])  # on a GPU, FSDP2 needs NCCL and a GPU a rank
+def test_on_one_gpu(tmp_path, engine, ranks):
+    def case(name):
         small = {"rows": 5, "evaluation_rows": 2, "unlike_logs": ("accuracies",)}
         return Case(name, engine=engine, **GRPO_IN_GROUPS if name == "GRPO" else small)
 
-    check([case(name, engine) for engine in ("fsdp", "ddp") for name in TRAINERS], 2, 2, tmp_path, gpu=True)
+    check(list(map(case, TRAINERS)), ranks, ranks, tmp_path, gpu=True)
