@@ -5,6 +5,7 @@ import dataclasses
 import os
 import random
 import string
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -127,6 +128,8 @@ def build(case, base, output, batch_size=2, *, stock=False, change_model=lambda 
     arguments = make_arguments(str(output), **settings)
     model, tokenizer = change_model(AutoModelForCausalLM.from_pretrained(base)), character_tokenizer()
     data = dataset(case.trainer, case.rows, 0), dataset(case.trainer, case.evaluation_rows, 1)
+    if settings.get("precompute_ref_log_probs"):  # TRL's ranks share those through the dataset's cache folder
+        data = [Dataset.from_generator(partial(iter, rows.to_list()), cache_dir=str(output)) for rows in data]
     if case.streams:
         data = [rows.to_iterable_dataset(num_shards=2) for rows in data]
     keywords = {"args": arguments, "train_dataset": data[0], "eval_dataset": data[1], "processing_class": tokenizer}
