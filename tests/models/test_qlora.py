@@ -119,6 +119,7 @@ def loads_within_a_share(_, small, large):
 @pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_the_whole_model_is_never_in_memory_unquantized(tmp_path, family):
     sizes = LARGE | {"intermediate_size": 512, "moe_intermediate_size": 512, "num_hidden_layers": 16}
+    sizes |= {"layer_types": ["full_attention"] * 16}
     tiny_model(family, **sizes).bfloat16().save_pretrained(tmp_path / "large")
     tiny_model(family).save_pretrained(tmp_path / "small")
     in_processes(1, loads_within_a_share, tmp_path / "small", tmp_path / "large")

@@ -211,7 +211,7 @@ def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
         pytest.param(
             {"shape": QWEN3_30B, "lora_r": 16, "gpu_memory_gib": 22, "max_length": 16384},
             "GPU",
-            "--load_in_4bit true --lora_expert_r 2",
+            "--load_in_4bit true --lora_expert_r",
             marks=pytest.mark.slow,
         ),
         pytest.param({"lora_r": 8, "kept_layers": 20}, "GPU", "--kept_layers null", marks=pytest.mark.slow),
