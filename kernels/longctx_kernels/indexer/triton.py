@@ -13,8 +13,8 @@ HIDDEN = tl.constexpr(-(2**31))  # below every score's rank
 
 # Queries, keys, warps and stages. The first two fit in the 99 KiB of shared memory that every GPU since Ampere has.
 _ANYWHERE = {2: (32, 64, 4, 2), 4: (16, 32, 4, 1)}  # by the bytes of an element
-_ON_HOPPER = (128, 128, 8, 2)
-_LISTING = (2048, 8)
+_ON_HOPPER = (64, 256, 8, 3)
+_STEP = 2048  # ranks that a search reads at a time
 
 
 def select(panel: Panel, out: Tensor) -> None:
@@ -28,7 +28,7 @@ def select(panel: Panel, out: Tensor) -> None:
         *shared, *strided(q), k, panel.weights, queries, len(k), heads, dim, max(16, next_power_of_2(dim)),
         rows, columns, num_warps=warps, num_stages=stages,
     )  # fmt: skip
-    _list_best[(queries,)](*shared, panel.gaps, out, _LISTING[0], num_warps=_LISTING[1])
+    _list_best[(queries,)](*shared, panel.gaps, out, _STEP, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["first_key", "count", "queries", "keys"])

@@ -32,6 +32,10 @@ class Recurrence:
     def __init__(self, segments: Segments) -> None:
         self.segments = segments
         slots, held, device = segments.slots, segments.held, segments.device
+        if segments.group.size == 1 and len(slots) == held and not segments.has_branches:  # the GPU waits for this
+            self._runs = Boundaries.of_lengths(segments.lengths.tolist(), device)
+            self.boundaries: Boundaries | None = self._runs
+            return
         before = torch.arange(len(slots)) - 1
         before[segments.starts] = (segments.starts[segments.trunks] + segments.forks - 1).where(segments.forks > 0, -1)
         # The slot of the token before, or -1. One more entry at the end makes -1 lead to -1.

@@ -1,6 +1,6 @@
 """The kernels that gather: a query's selected keys for `out` and dQ, and a block's selecting queries for dK and dV.
 
-The gathered side is the tall one in every product, and the few heads or keys on the other side are padded to 16.
+A program owns a few heads or keys, padded to 16. Memory sets the pace, so small tiles let many run at once.
 """
 
 from typing import NamedTuple
@@ -87,23 +87,23 @@ def _forward(
     q = _load_rows(q_ptr + query * q_stride + heads * q_head_stride, is_head, DIM, BLOCK_DIM)
 
     top = tl.full([NARROW], LOWEST, tl.float32)
-    totals = tl.zeros([ROWS, NARROW], tl.float32)
-    out = tl.zeros([BLOCK_VALUE_DIM, NARROW], tl.float32)
+    totals = tl.zeros([NARROW, ROWS], tl.float32)
+    out = tl.zeros([NARROW, BLOCK_VALUE_DIM], tl.float32)
     for first in range(0, count * SIZE, ROWS):
         keys, seen = _selected_keys(indices_ptr + query * count, first, count, lo, hi, SIZE, ROWS)
         k = _load_rows(k_ptr + kv_head * k_head_stride + keys * k_stride, seen, DIM, BLOCK_DIM)
         v = _load_rows(v_ptr + kv_head * v_head_stride + keys * v_stride, seen, VALUE_DIM, BLOCK_VALUE_DIM)
-        scores = in_base_2(scores_and_slope(k, q, scale, SOFTCAP)[0], scale, SOFTCAP)
-        scores = tl.where(seen[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 0))
-        weights, decay = tl.exp2(scores - new_top[None, :]), tl.exp2(top - new_top)[None, :]
+        scores = in_base_2(scores_and_slope(q, k, scale, SOFTCAP)[0], scale, SOFTCAP)
+        scores = tl.where(seen[None, :], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)[:, None]
         totals = totals * decay + weights
-        weights *= dropout_factors(seed_ptr, dropped, heads[None, :], query.to(tl.int32), keys[:, None])
-        out = product(tl.trans(v), weights.to(v.dtype), out * decay)
+        weights *= dropout_factors(seed_ptr, dropped, heads[:, None], query.to(tl.int32), keys[None, :])
+        out = product(weights, v, out * decay)
         top = new_top
 
-    total, rows = tl.sum(totals, 0), query * (tl.num_programs(2) * GROUP) + heads
-    _store_columns(out_ptr, out / tl.where(total == 0, 1.0, total)[None, :], rows, is_head, VALUE_DIM)
+    total, rows = tl.sum(totals, 1), query * (tl.num_programs(2) * GROUP) + heads
+    _store_rows(out_ptr, out / tl.where(total == 0, 1.0, total)[:, None], rows, is_head, VALUE_DIM)
     tl.store(lse_ptr + heads * tokens + query, (top + tl.log2(total)) * LN_2, is_head)
 
 
@@ -131,17 +131,17 @@ def _query_gradient(
     tl.store(lse_2_ptr + rows, lse, is_head)
     tl.store(delta_ptr + rows, delta, is_head)
 
-    dq = tl.zeros([BLOCK_DIM, NARROW], tl.float32)
+    dq = tl.zeros([NARROW, BLOCK_DIM], tl.float32)
     for first in range(0, count * SIZE, ROWS):
         keys, seen = _selected_keys(indices_ptr + query * count, first, count, lo, hi, SIZE, ROWS)
         k = _load_rows(k_ptr + kv_head * k_head_stride + keys * k_stride, seen, DIM, BLOCK_DIM)
         v = _load_rows(v_ptr + kv_head * v_head_stride + keys * v_stride, seen, VALUE_DIM, BLOCK_VALUE_DIM)
-        scores, slope = scores_and_slope(k, q, scale, SOFTCAP)
-        weights = tl.where(seen[:, None], tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[None, :]), 0.0)
-        factors = dropout_factors(seed_ptr, dropped, heads[None, :], query.to(tl.int32), keys[:, None])
-        d_scores = weights * (product(v, tl.trans(do)) * factors - delta[None, :]) * slope
-        dq = product(tl.trans(k), d_scores.to(k.dtype), dq)
-    _store_columns(dq_ptr, dq * scale, rows, is_head, DIM)
+        scores, slope = scores_and_slope(q, k, scale, SOFTCAP)
+        weights = tl.where(seen[None, :], tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[:, None]), 0.0)
+        factors = dropout_factors(seed_ptr, dropped, heads[:, None], query.to(tl.int32), keys[None, :])
+        d_scores = weights * (product(do, tl.trans(v)) * factors - delta[:, None]) * slope
+        dq = product(d_scores, k, dq)
+    _store_rows(dq_ptr, dq * scale, rows, is_head, DIM)
 
 
 @triton.jit(do_not_specialize=["dropped", "tokens", "count", "first_block", "key_count"])
@@ -156,7 +156,7 @@ def _key_gradients(
     key_count: tl.int32, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add to one block's dK and dV. A row of a step is one head of one of the queries that selected the block."""
+    """Add to one block's dK and dV. A gathered row is one head of one of the queries that selected the block."""
     start, kv_head, kv_heads = tl.load(starts_ptr + tl.program_id(0)), tl.program_id(1), tl.num_programs(1)
     row_count = (tl.load(starts_ptr + tl.program_id(0) + 1) - start).to(tl.int32) * GROUP
     if row_count == 0:
@@ -166,8 +166,8 @@ def _key_gradients(
     k = _load_rows(k_ptr + kv_head * k_head_stride + keys * k_stride, is_key, DIM, BLOCK_DIM)
     v = _load_rows(v_ptr + kv_head * v_head_stride + keys * v_stride, is_key, VALUE_DIM, BLOCK_VALUE_DIM)
 
-    dk = tl.zeros([BLOCK_DIM, NARROW], tl.float32)
-    dv = tl.zeros([BLOCK_VALUE_DIM, NARROW], tl.float32)
+    dk = tl.zeros([NARROW, BLOCK_DIM], tl.float32)
+    dv = tl.zeros([NARROW, BLOCK_VALUE_DIM], tl.float32)
     for first in range(0, row_count, ROWS):
         rows = first + tl.arange(0, ROWS)
         is_row, heads = rows < row_count, kv_head * GROUP + rows % GROUP
@@ -177,16 +177,16 @@ def _key_gradients(
         stats = queries * (kv_heads * GROUP) + heads
         lse, delta = tl.load(lse_2_ptr + stats, is_row, 0.0), tl.load(delta_ptr + stats, is_row, 0.0)
         lo, hi = tl.load(lo_ptr + queries, is_row, 0), tl.load(hi_ptr + queries, is_row, 0)
-        seen = (keys[None, :] >= lo[:, None]) & (keys[None, :] < hi[:, None])
-        scores, slope = scores_and_slope(q, k, scale, SOFTCAP)
-        weights = tl.where(seen, tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[:, None]), 0.0)
-        factors = dropout_factors(seed_ptr, dropped, heads[:, None], queries[:, None], keys[None, :])
-        d_scores = weights * (product(do, tl.trans(v)) * factors - delta[:, None]) * slope
-        dv = product(tl.trans(do), (weights * factors).to(v.dtype), dv)
-        dk = product(tl.trans(q), d_scores.to(k.dtype), dk)
+        seen = (keys[:, None] >= lo[None, :]) & (keys[:, None] < hi[None, :])
+        scores, slope = scores_and_slope(k, q, scale, SOFTCAP)
+        weights = tl.where(seen, tl.exp2(in_base_2(scores, scale, SOFTCAP) - lse[None, :]), 0.0)
+        factors = dropout_factors(seed_ptr, dropped, heads[None, :], queries[None, :], keys[:, None])
+        d_scores = weights * (product(v, tl.trans(do)) * factors - delta[None, :]) * slope
+        dv = product(weights * factors, do, dv)
+        dk = product(d_scores, q, dk)
     own_rows = keys.to(tl.int64) * kv_heads + kv_head
-    _add_columns(dk_ptr, dk * scale, own_rows, is_key, DIM)
-    _add_columns(dv_ptr, dv, own_rows, is_key, VALUE_DIM)
+    _add_rows(dk_ptr, dk * scale, own_rows, is_key, DIM)
+    _add_rows(dv_ptr, dv, own_rows, is_key, VALUE_DIM)
 
 
 @triton.jit
@@ -214,14 +214,14 @@ def _load_rows(row_ptrs: tl.tensor, exists: tl.tensor, DIM: tl.constexpr, BLOCK_
 
 
 @triton.jit
-def _store_columns(ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, exists: tl.tensor, DIM: tl.constexpr) -> None:
-    """Write a tile's columns as these rows of a contiguous [*, DIM] tensor."""
-    dims = tl.arange(0, tile.shape[0])[:, None]
-    tl.store(ptr + rows[None, :] * DIM + dims, tile.to(ptr.dtype.element_ty), exists[None, :] & (dims < DIM))
+def _store_rows(ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, exists: tl.tensor, DIM: tl.constexpr) -> None:
+    """Write a tile as these rows of a contiguous [*, DIM] tensor."""
+    dims = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(ptr + rows[:, None] * DIM + dims, tile.to(ptr.dtype.element_ty), exists[:, None] & (dims < DIM))
 
 
 @triton.jit
-def _add_columns(ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, exists: tl.tensor, DIM: tl.constexpr) -> None:
+def _add_rows(ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, exists: tl.tensor, DIM: tl.constexpr) -> None:
     """Add them instead. No other program of the launch has these rows; the atomic only saves waiting for a load."""
-    dims = tl.arange(0, tile.shape[0])[:, None]
-    tl.atomic_add(ptr + rows[None, :] * DIM + dims, tile, exists[None, :] & (dims < DIM), sem="relaxed")
+    dims = tl.arange(0, tile.shape[1])[None, :]
+    tl.atomic_add(ptr + rows[:, None] * DIM + dims, tile, exists[:, None] & (dims < DIM), sem="relaxed")

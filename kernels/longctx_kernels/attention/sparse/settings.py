@@ -8,7 +8,7 @@ from longctx_kernels.runtime import cdiv, is_hopper, next_power_of_2
 MAX_BLOCK_SIZE = 16
 MIN_RING = 128  # blocks; no tile of keys is wider
 CHUNK = 4096  # queries in one launch for dK and dV, whose Q and dO should stay in L2
-BREAK_EVEN = 16
+BREAK_EVEN = 16  # measured on an H100, where Qwen4's queries gain from gathering beyond 32K keys
 
 
 class Tiles(NamedTuple):
@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
 
 # By the bytes of an element. The first fit in the 99 KiB of shared memory that every GPU since Ampere has.
 ANYWHERE = {2: Tiles(32, 4, 2), 4: Tiles(16, 4, 1)}
-ON_HOPPER = {"forward": Tiles(64, 4, 3), "queries": Tiles(64, 4, 3), "keys": Tiles(64, 4, 3)}
+ON_HOPPER = {"forward": Tiles(32, 2, 3), "queries": Tiles(32, 2, 3), "keys": Tiles(32, 4, 3)}
 
 
 def ring_blocks(problem: Problem) -> int:

@@ -1,7 +1,9 @@
 """The forwards of an indexer and of its attention: their own code, with longctx's helpers in place of transformers'."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -11,22 +13,49 @@ from torch import Tensor, nn
 from longctx._compat.transformers import DISPATCHED_FORWARD, is_dispatched
 from longctx.hf import implicit_state
 from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext
+from longctx.hf.layers.probing import agrees
 from longctx.hf.layers.rope import finding_our_rope
 from longctx.hf.mixers.indexed import cached
 from longctx.hf.mixers.indexed.helpers import BUILD_MASK, GROUP_KEYS, LIST_KEYS, SELECT_GROUPS, SELECT_TOKENS
 from longctx.hf.mixers.indexed.scores import Scores, TorchWithoutScores
 from longctx.hf.overrides import Forward, by_name, copy_function, override, under_decorators
+from longctx_kernels.layers import pointwise
 
+_ROPE = "apply_rotary_pos_emb"
 FEW_QUERIES = 16  # a decoding step's scores are small, and the stock code computes them without waiting for the device
 
 
 def patch_indexed_attention(attention: nn.Module) -> None:
     """Replace the forward of an attention module that takes a selection, and of its indexer if it has its own."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):  # for probes
+    with _probing():
         forward = under_decorators(type(attention).forward, _without_mask)
-    override(attention, functools.partial(_attention_forward, forward))
+    override(attention, functools.partial(_run_instead, forward))
     if attention.indexer is not None:
-        override(attention.get_submodule("indexer"), _indexer_forward)
+        indexer = attention.get_submodule("indexer")
+        with _probing():
+            fused = _fused_rope(inspect.unwrap(type(indexer).forward).__globals__.get(_ROPE))
+        override(indexer, functools.partial(_indexer_forward, fused))
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
+    """Let a probe run on small CPU tensors, and leave the random state as it was."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def _fused_rope(stock: Any) -> dict[str, Forward]:
+    """Return the global that fuses an indexer's RoPE, if that takes one tensor and its tables by name, as Qwen4's."""
+    x, (cos, sin) = torch.randn(2, 5, 3, 16), torch.randn(2, 2, 5, 8)
+    expected = pointwise.rope_twin(x.transpose(1, 2), cos, sin).transpose(1, 2)
+    is_known = agrees(lambda: stock(x, cos=cos, sin=sin, unsqueeze_dim=2), expected)
+    return {_ROPE: functools.partial(_rope, stock)} if is_known else {}
+
+
+def _rope(stock: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs.keys() != {"cos", "sin", "unsqueeze_dim"} or kwargs["unsqueeze_dim"] != 2:
+        return stock(x, *args, **kwargs)
+    return pointwise.rope(x.transpose(1, 2), kwargs["cos"].contiguous(), kwargs["sin"].contiguous()).transpose(1, 2)
 
 
 def _without_mask(forward: FunctionType) -> Forward:
@@ -35,11 +64,7 @@ def _without_mask(forward: FunctionType) -> Forward:
     return copy_function(forward, names | {BUILD_MASK: lambda *_, **__: None}, forward.__closure__)
 
 
-def _attention_forward(forward: Forward, module: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
-    return _run_instead(forward, module, stock, *args, **kwargs)
-
-
-def _indexer_forward(module: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
+def _indexer_forward(fused: dict[str, Forward], module: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
     """Return the selection. It has no gradient, in transformers either, and a checkpointed layer keeps it."""
     arguments = by_name(module, args, kwargs)
     batch, hidden = arguments.get(BATCH_KEYWORD), arguments["hidden_states"]
@@ -48,7 +73,7 @@ def _indexer_forward(module: nn.Module, stock: Forward, *args: Any, **kwargs: An
 
     def select() -> Tensor:
         own: Any = inspect.unwrap(type(module).forward)
-        names = own.__globals__ | _Helpers(batch, own.__globals__).by_name()
+        names = own.__globals__ | fused | _Helpers(batch, own.__globals__).by_name()
         # The recompute skips this, so an adapter's dropout in it must not advance the layer's random numbers.
         with torch.no_grad(), torch.random.fork_rng([hidden.device] if hidden.is_cuda else []):
             return _run_instead(copy_function(own, names, own.__closure__), module, stock, **arguments)
