@@ -18,8 +18,11 @@ from triton.backends.compiler import GPUTarget
 
 from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.dispatch import load_backend
+from longctx_kernels.attention.sparse import gather
 from longctx_kernels.decoding import triton as decoding
 from longctx_kernels.decoding.contract import Cache, Decoding, Rotary
+from longctx_kernels.indexer import triton as indexer
+from longctx_kernels.indexer.contract import Panel
 
 
 class AbsentGpu:
@@ -106,9 +109,23 @@ def attend(args: argparse.Namespace, tokens: int) -> None:
     )
     if args.dropout_and_alibi:
         problem = replace(problem, dropout=0.1, seed=bounds, slopes=torch.zeros(8, tokens), diagonal=bounds)
+    if args.selected:
+        problem = replace(problem, indices=bounds.new_zeros(tokens, 33), block_size=4)
     backend = load_backend(args.backend)
     out, lse = backend.forward(problem)
     backend.backward(problem, out, lse, out, None)
+    if args.selected and args.backend == "triton":
+        select_and_gather(problem, out, lse)
+
+
+def select_and_gather(problem: Problem, out: torch.Tensor, lse: torch.Tensor) -> None:
+    """Run the indexer's kernels and those that gather, in the tiles that any GPU takes."""
+    assert problem.indices is not None
+    q, lo, queries = problem.q, problem.lo, torch.arange(len(problem.q))
+    indexer.select(Panel(q, q[:, :, 0].float(), lo, lo, problem.indices, q[:, 0], 0), problem.indices)
+    gather.forward(problem, queries, out, lse)
+    stats = gather.query_gradient(problem, queries, out, lse, out, None, q)
+    gather.add_key_gradients(problem, gather.Chunk(queries, range(1)), out, stats, problem.k.float(), problem.v.float())
 
 
 def decode(args: argparse.Namespace, tokens: int) -> None:
@@ -134,6 +151,7 @@ def main() -> None:
     parser.add_argument("--fp8", action="store_true")
     parser.add_argument("--tokens", type=int, nargs="+", default=[256], help="a kernel that they share prints once")
     parser.add_argument("--dropout-and-alibi", action="store_true", help="on the triton backend")
+    parser.add_argument("--selected", action="store_true", help="attention over selected keys")
     args = parser.parse_args()
 
     kernels = compile_instead_of_launching(args.arch)

@@ -29,6 +29,7 @@ class LayerShape:
     mlp_width: int
     experts_per_token: int  # 0 in a dense layer
     expert_width: int
+    latent_dims: tuple[int, int] | None = None  # of a head's key and value; `head_dim` may then be only RoPE's part
     chunk: int | None = None  # of chunked attention
     streams: int = 1  # residual streams, each of the hidden size
     # Of indexed attention: the indexer's heads times their dim, the keys that a query selects, and how many at a time.
@@ -38,11 +39,15 @@ class LayerShape:
 
     @property
     def query_width(self) -> int:
-        return self.heads * self.head_dim
+        return self.heads * (self.latent_dims[0] if self.latent_dims else self.head_dim)
+
+    @property
+    def output_width(self) -> int:
+        return self.heads * (self.latent_dims[1] if self.latent_dims else self.head_dim)
 
     @property
     def key_width(self) -> int:
-        return self.kv_heads * self.head_dim
+        return self.query_width if self.latent_dims else self.kv_heads * self.head_dim
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -181,6 +186,7 @@ def _layer_shape(kind: str, config: PreTrainedConfig) -> LayerShape:
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     mlp_width = size("intermediate_size") or 4 * hidden
+    latent_dims = size("qk_nope_head_dim") + size("qk_rope_head_dim"), size("v_head_dim")
     return LayerShape(
         kind=kind,
         hidden_size=hidden,
@@ -193,6 +199,7 @@ def _layer_shape(kind: str, config: PreTrainedConfig) -> LayerShape:
         mlp_width=mlp_width,
         experts_per_token=size(*_EXPERTS_PER_TOKEN),
         expert_width=size("moe_intermediate_size") or mlp_width,
+        latent_dims=latent_dims if size("kv_lora_rank") and all(latent_dims) else None,
         chunk=getattr(config, "attention_chunk_size", None) if kind == "chunked_attention" else None,
         streams=size("hc_count", "hc_mult") or 1,
         index_width=size("indexer_n_heads", "index_n_heads") * size("indexer_head_dim", "index_head_dim"),

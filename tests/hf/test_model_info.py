@@ -36,3 +36,8 @@ def test_each_layer_has_its_own_mixers():
     assert names(tiny_model()) == [["attention"]] * 2
     assert names(tiny_family("falcon_h1")) == [["Mamba2", "attention"]] * 4
     assert names(tiny_family("nemotron_h")) == [["Mamba2"], [], ["attention"], []]
+
+
+def test_latent_attention_has_its_own_widths():
+    shape = ModelInfo.of(tiny_model("deepseek_v3")).shapes[0]
+    assert (shape.query_width, shape.key_width, shape.output_width) == (4 * (16 + 8), 4 * (16 + 8), 4 * 16)

@@ -33,6 +33,7 @@ def compiled(*flags):
         ("--dim 64 --fp8 --softcap 30", ["_key_gradients", "_postprocess"]),  # nearly fills shared memory
         ("--dim 256", ["_key_gradients_256", "_query_gradient"]),
         pytest.param("--dim 64 --value-dim 256", ["_key_gradients_256", "_query_gradient"], marks=pytest.mark.slow),
+        pytest.param("--dim 256 --selected", ["_key_gradients_256", "_query_gradient"], marks=pytest.mark.slow),
         ("--dim 512", ["_write_weights", "_multiply_weights"]),
         pytest.param("--dim 320 --softcap 30", ["_write_weights", "_multiply_weights"], marks=pytest.mark.slow),
     ],
@@ -40,7 +41,7 @@ def compiled(*flags):
 def test_hopper_compiles_once_for_all_lengths(flags, backward):
     kernels = compiled("--backend", "hopper", *flags.split())
     assert sum(kernel["kernel"] == "_quantize" for kernel in kernels) == (3 if "fp8" in flags else 0)
-    kernels = [kernel for kernel in kernels if kernel["kernel"] != "_quantize"]
+    kernels = [kernel for kernel in kernels if kernel["kernel"] not in ("_quantize", "_set_bits")]
     forward = "_wide_forward" if "_write_weights" in backward else "_forward"
     assert [kernel["kernel"] for kernel in kernels] == [forward, "_preprocess", *backward]
     assert all(kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
@@ -67,6 +68,14 @@ def test_triton_compiles_once_for_all_lengths(flags):
     assert [kernel["kernel"] for kernel in kernels] == ["_forward", "_query_gradient", "_key_value_gradients"]
     limit = 227 if "90" in flags else 99  # consumer cards have 99 KiB
     assert all(kernel["shared_bytes"] <= limit * 1024 for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--dim 256", "--dim 256 --dtype float32", "--dim 192 --value-dim 128"])
+def test_selected_keys_compile_once_and_fit_any_gpu(flags):
+    kernels = compiled("--backend", "triton", "--arch", "80", "--selected", *flags.split())
+    assert len(kernels) == 10  # two masks, three dense kernels, two of the indexer, and three that gather
+    assert all(kernel["shared_bytes"] <= 99 * 1024 for kernel in kernels)
 
 
 def test_decoding_compiles_once_for_all_lengths():

@@ -20,10 +20,15 @@ class Attention(TokenMixer):
     def flops(self, lengths: np.ndarray) -> float:
         if (chunk := self.shape.chunk) is not None:
             lengths = np.append(lengths % chunk, np.full((lengths // chunk).sum(), chunk))
-        return 12 * self.shape.query_width * visible_pairs(lengths, self.shape.window)  # 2 products forward, 4 backward
+        return self.pair_flops * visible_pairs(lengths, self.shape.window)
+
+    @property
+    def pair_flops(self) -> int:
+        """For a query and a key: two products forward, and four backward."""
+        return 6 * (self.shape.query_width + self.shape.output_width)
 
     def kept_bytes(self, value_bytes: int) -> list[int]:
-        return [value_bytes * self.shape.query_width, _LSE_BYTES * self.shape.heads]
+        return [value_bytes * self.shape.output_width, _LSE_BYTES * self.shape.heads]
 
     def activations(self) -> Activations:
         queries, keys = self.shape.query_width, self.shape.key_width

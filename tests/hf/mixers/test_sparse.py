@@ -177,7 +177,7 @@ def test_unpatch_gives_the_stock_model_back(name):
 def test_flops_count_only_the_keys_that_are_seen():
     def pairs(name, layer):
         (mixer,) = find_mixers(ModelInfo.of(build(name))).by_layer[layer]
-        return mixer.flops(np.array([14, 2])) / (12 * mixer.shape.query_width)
+        return mixer.flops(np.array([14, 2])) / mixer.pair_flops
 
     assert pairs("llama4", 0) == 21 + 21 + 3 + 3  # chunks of 6
     assert pairs("glm_shared", 1) == 10 + 10 * 4 + 3 < pairs("glm_shared", 0)  # a budget of 4; only the first selects
@@ -212,3 +212,15 @@ def test_an_older_indexer_is_refused():
 def test_another_way_of_scoring_is_refused(scoring):
     with pytest.raises(NotImplementedError, match="its indexer scores keys with"):
         scoring(Scores(torch.zeros(1, 2, 3, 4), torch.zeros(1, 2, 4)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama4", "qwen4", "glm_shared"])
+def test_training_and_generating_on_a_gpu(name, documents):
+    changes = {"layer_types": ["indexed_attention"] * 4} if name == "qwen4" else {}
+    stock, documents = build(name, **changes).cuda(), [document.cuda() for document in documents]
+    model = longctx.patch(copy.deepcopy(stock), offload_activations=True)
+    assert_exact(model, packed(documents), each_alone(stock, documents))
+    options = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    got, want = (one.eval().generate(documents[0][None], **options).logits for one in (model, stock))
+    torch.testing.assert_close(got, want, atol=2e-4, rtol=2e-4)

@@ -38,7 +38,7 @@ QWEN3_30B = {
 QWEN3_5_35B = {"model_type": "qwen3_5_moe", "text_config": {"max_position_embeddings": 262144}}
 SHAPES = {
     "gpt-oss": GPT_OSS_20B, "qwen3-30b": QWEN3_30B, "qwen3.5-35b": QWEN3_5_35B,
-    "qwen4": {"model_type": "qwen4", "text_config": {"max_position_embeddings": 262144}},
+    "qwen4": {"model_type": "qwen4"},
     "qwen3.5-9b": {"model_type": "qwen3_5", "text_config": {"max_position_embeddings": 262144}},
     "gemma-4": {
         "model_type": "gemma4_unified_text", "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48,
@@ -80,6 +80,8 @@ def test_every_shipped_recipe_fits_the_hardware_that_it_names(run, name):
         (23.5, 64) if "24 GB" in summary or "quickstart" in name else (79.1, 1024 if "eight" in summary else 128)
     )
     shape = next(shape for word, shape in SHAPES.items() if word in name)
+    if shape["model_type"] not in CONFIG_MAPPING:
+        pytest.skip("not in this transformers")
     status, printed = run("plan", name, shape=shape, gpu_memory_gib=gpu, host_memory_gib=host)
     assert status == 0, printed
     assert "attend twice" not in printed

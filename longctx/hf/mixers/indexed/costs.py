@@ -20,7 +20,7 @@ class IndexedAttention(Attention):
     def flops(self, lengths: np.ndarray) -> float:
         shape = self.shape
         scoring = 2 * shape.index_width * visible_pairs(lengths) / shape.index_block_size  # it has no backward
-        return 12 * shape.query_width * visible_pairs(lengths, shape.index_budget) + self.selects * scoring
+        return self.pair_flops * visible_pairs(lengths, shape.index_budget) + self.selects * scoring
 
     def kept_bytes(self, value_bytes: int) -> list[int]:
         return [*super().kept_bytes(value_bytes), *([self.selection_bytes] if self.selects else [])]
