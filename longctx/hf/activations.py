@@ -20,7 +20,7 @@ from longctx_kernels.layers.cross_entropy import chunk_rows
 
 # Of the small Gemma 4s' embeddings for each layer: themselves, their gradient and one term of that.
 PER_LAYER_INPUT_COPIES = 3
-STREAM_GRADIENTS = 3  # of the gated streams, and of both their factors
+STREAM_GRADIENTS = 3  # of the streams' gates, of their norm, and one term of that
 
 
 def activation_costs(info: ModelInfo, layers: list[nn.Module], tokens: int, size: int, head_trains: bool) -> Costs:

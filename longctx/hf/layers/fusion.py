@@ -33,6 +33,7 @@ RULES = (
     FusionRule(sandwich.as_sandwich_layer),
     FusionRule(gated_norm.as_gated_norm),
     FusionRule(streams.as_stream_norm, streams.activations),
+    FusionRule(streams.as_stream_reader),
     FusionRule(mixer.as_scan_mixer),
     FusionRule(gated_attention.as_gated_attention, gated_attention.activations),
     FusionRule(rope.with_fused_rope),

@@ -17,6 +17,7 @@ from longctx.hf.batch import key_blocks
 from longctx.hf.mixers.finding import find_mixers
 from longctx.hf.mixers.indexed.scores import Scores
 from longctx.hf.model_info import ModelInfo
+from longctx.hf.overrides import replacement_of
 from longctx.hf.patch import apply_patch
 from longctx.hf.state import PatchOptions
 from longctx.memory.layer_plan import LayerPlan
@@ -172,6 +173,12 @@ def test_modules_that_a_device_map_has_hooked(documents):
 def test_unpatch_gives_the_stock_model_back(name):
     tokens = random_documents(30)[0][None]
     assert torch.equal(longctx.unpatch(longctx.patch(build(name)))(tokens).logits, build(name)(tokens).logits)
+
+
+def test_qwen4s_streams_are_fused():
+    connection = longctx.patch(build("qwen4")).model.layers[0].attn_hyper_connection
+    assert replacement_of(connection)
+    assert replacement_of(connection.hc_norm)
 
 
 def test_flops_count_only_the_keys_that_are_seen():
