@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from bench_plan import planned_speed
 from bench_train import measure
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel, masking_utils
@@ -172,7 +173,7 @@ def train(args: argparse.Namespace) -> Iterator[Result]:
                 model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=tokens, lora_r=16,
                 max_steps=args.steps, gradient_accumulation_steps=1, save_final=False, output_dir=f"{folder}/run",
             )  # fmt: skip
-            yield {"tokens": tokens, "layers": args.layers} | measure("longctx", recipe)
+            yield {"tokens": tokens, "layers": args.layers} | measure("longctx", recipe) | planned_speed(recipe)
 
 
 CASES = {case.__name__: case for case in (speed, memory, agreement, train)}

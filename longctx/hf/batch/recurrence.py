@@ -114,7 +114,7 @@ class Recurrence:
             return scan(*tensors, boundaries=rounds[0].boundaries)[0]
         sizes, by_head = [one.boundaries.tokens for one in rounds], tensors[tensors_by_token:]
         parts = zip(*(order(x).split(sizes) for x in tensors[:tensors_by_token]), strict=True)
-        outs, states = [], list[Tensor]()
+        outs, states = list[Tensor](), list[Tensor]()
         for (boundaries, continued), by_token in zip(rounds, parts, strict=True):
             is_last = len(outs) == len(rounds) - 1
             # A piece of a trunk continues one of the round before, and a branch one of any round.

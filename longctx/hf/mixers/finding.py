@@ -19,6 +19,7 @@ from longctx.hf.mixers.indexed.helpers import why_unknown
 from longctx.hf.mixers.recurrent.costs import UNKNOWN, Recurrent
 from longctx.hf.mixers.recurrent.replacing import CONVOLUTION, with_longctx_functions
 from longctx.hf.model_info import LayerShape, ModelInfo
+from longctx.hf.overrides import Forward
 
 CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
@@ -65,7 +66,7 @@ def _find(info: ModelInfo) -> Mixers:
     convolutions = {module for module in modules if isinstance(module, nn.Conv1d)}
     is_hybrid = bool(convolutions or _recurrent_layers_in_config(info.config) or any(map(_takes_state, layers)))
 
-    by_layer, recurrent, mixing_layers, are_all_found = [], {}, [], True
+    by_layer, recurrent, mixing_layers, are_all_found = [], dict[nn.Module, Recurrent](), [], True
     for layer, shape in zip(layers, shapes if is_aligned else shapes[-1:] * len(layers), strict=True):
         found = _recurrent_modules(layer) if is_hybrid else []
         if found == [layer] and (shape.kind in _LAYERS_WITHOUT_MIXER or shape.experts_per_token):
@@ -103,7 +104,7 @@ def unknown_sparse_attention(info: ModelInfo) -> str | None:
     kinds = {str(shape.kind) for shape in info.shapes}
     if any("compressed" in kind for kind in kinds):
         return "attention over compressed keys"
-    indexers = [type(info.model.get_submodule(path)) for path in info.indexers()]
+    indexers = dict.fromkeys(type(info.model.get_submodule(path)) for path in info.indexers())
     if reason := next(filter(None, map(why_unknown, indexers)), None):
         return reason
     others = {kind for kind in kinds if "sparse" in kind or (kind == _INDEXED and not indexers)}
@@ -138,7 +139,7 @@ def _recurrent_modules(module: nn.Module) -> list[nn.Module]:
     """Return the innermost modules that take a cache and do not attend. To generate, every mixer needs a cache."""
     children = [child for name, child in module.named_children() if name != "indexer"]
     inner = [found for child in children for found in _recurrent_modules(child)]
-    takes_cache = not _parameters(type(module)).isdisjoint({*CACHE_NAMES, "use_cache"})
+    takes_cache = not _parameters(module).isdisjoint({*CACHE_NAMES, "use_cache"})
     mixes = not inner or any(isinstance(child, nn.Conv1d) for child in children)  # as Qwen4's n-gram layer does
     return [module] if mixes and takes_cache and not any(map(_attends, module.modules())) else inner
 
@@ -164,7 +165,7 @@ def _recurrent(module: nn.Module, shape: LayerShape) -> Recurrent:
 
 
 def _takes_state(layer: nn.Module) -> bool:
-    return "state" in _parameters(type(layer))
+    return "state" in _parameters(layer)
 
 
 def _attends(module: nn.Module) -> bool:
@@ -172,6 +173,10 @@ def _attends(module: nn.Module) -> bool:
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
+def _parameters(module: nn.Module) -> frozenset[str]:
+    return _parameters_of(type(module).forward)
+
+
 @functools.cache
-def _parameters(module_class: type[nn.Module]) -> frozenset[str]:
-    return frozenset(inspect.signature(module_class.forward).parameters)
+def _parameters_of(forward: Forward) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)

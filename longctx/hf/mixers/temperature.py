@@ -3,6 +3,8 @@
 The stock layer counts from the start of the row. So `patch` turns its temperature off, and attention applies this one.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +17,7 @@ def is_taken_over(attention: nn.Module) -> bool:
     return is_off and getattr(attention.config, SWITCH, False) and not attention.use_rope
 
 
-def scaled(attention: nn.Module, query: Tensor, offsets: Tensor) -> Tensor:
+def scaled(attention: Any, query: Tensor, offsets: Tensor) -> Tensor:
     """Return the queries, [batch, heads, tokens, dim], at the temperature of these [batch, tokens] offsets."""
     steps = torch.floor((offsets.to(query.device).float() + 1) / attention.floor_scale)
     factors = torch.log1p(steps) * attention.attn_scale + 1

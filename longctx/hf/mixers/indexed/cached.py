@@ -47,8 +47,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, slots: Tensor, options: Op
         rows, places = torch.arange(batch, device=q.device)[:, None], slots.flatten(1).clamp(min=0)
         lo = torch.arange(0, slots.numel(), slots.shape[2], device=q.device)
         spans = Spans(lo, lo + (slots >= 0).sum(2).flatten(), slots.numel())
-        flat = (x.flatten(0, 1) for x in (q, k[rows, places], v[rows, places]))
-        out, _ = add_sinks(*AttentionCall.checked(*flat, spans, options).run(), sinks)
+        q, k, v = (x.flatten(0, 1) for x in (q, k[rows, places], v[rows, places]))
+        out, _ = add_sinks(*AttentionCall.checked(q, k, v, spans, options).run(), sinks)
         return out.unflatten(0, (batch, queries))
 
     outs = []

@@ -29,6 +29,7 @@ def patch_indexed_attention(attention: nn.Module) -> None:
     """Replace the forward of an attention module that takes a selection, and of its indexer if it has its own."""
     with _probing():
         forward = under_decorators(type(attention).forward, _without_mask)
+    assert forward is not None
     override(attention, functools.partial(_run_instead, forward))
     if attention.indexer is not None:
         indexer = attention.get_submodule("indexer")

@@ -3,7 +3,6 @@
 Each family's modeling file has its own copy of those, so their names alone do not say that they do the same.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +26,6 @@ def takes_selection(module: nn.Module) -> bool:
     return hasattr(module, "indexer") and BUILD_MASK in _names(type(module))
 
 
-@functools.cache
 def why_unknown(indexer: type[nn.Module]) -> str | None:
     """Return what sets an indexer apart from those that longctx runs, or None if it is one of them."""
     names, functions = _names(indexer), inspect.unwrap(indexer.forward).__globals__
