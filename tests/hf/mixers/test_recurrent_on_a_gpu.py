@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import longctx
 from tests.hf.models import VOCAB, branched, each_alone, each_path_alone, gradients, packed, padded, random_documents
+from tests.training.runs import labelled_rows, train, write_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -87,3 +88,13 @@ def test_lora_on_float32_weights_under_autocast(fp8):
     found = gradients(model, loss)
     error, whole = (torch.cat([(k * found[name] - exact[name]).flatten() for name in exact]).norm() for k in (1, 0))
     assert error < (0.3 if fp8 else 0.05) * whole
+
+
+def test_qlora_follows_lora(tmp_path):
+    build("qwen3_5_text", torch.bfloat16).save_pretrained(tmp_path / "model")
+    rows = write_rows(tmp_path / "rows.jsonl", labelled_rows(300, 2, 133, 70))
+    keys = {"model_name_or_path": tmp_path / "model", "dataset": rows, "max_length": 512, "dtype": "bfloat16"}
+    keys |= {"lora_r": 8, "learning_rate": 1e-3, "max_steps": 4, "save_final": False}
+    want, got = ([s["loss"] for s in train(tmp_path / str(q), **keys, load_in_4bit=q)] for q in (False, True))
+    assert got == pytest.approx(want, rel=0.05)
+    assert got[-1] < 0.9 * got[0]
