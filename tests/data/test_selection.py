@@ -112,7 +112,7 @@ def test_training_on_the_prompt_of_plain_rows(load):
     assert load({"a.jsonl": lines(row)}, completion_only_loss=False)[0].labels.tolist() == [5, 6, 7, -100]
 
 
-@pytest.mark.parametrize(("completion_only", "assistant_only"), itertools.product((True, False), repeat=2))
+@pytest.mark.parametrize(("completion_only", "assistant_only"), list(itertools.product((True, False), repeat=2)))
 def test_the_two_masks_of_a_conversation_are_anded(load, completion_only, assistant_only):
     row = {
         "prompt": [user(1), answer(1), user(2)],

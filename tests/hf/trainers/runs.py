@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import random
+import re
 import string
 from functools import partial
 from typing import NamedTuple
@@ -63,7 +64,7 @@ class Case:
 
     def __str__(self):
         changed = {name: value for name, value in vars(self).items() if value != getattr(Case(""), name)}
-        return str(changed)
+        return re.sub(r"<function (\S+) at \w+>", r"\1", str(changed))  # xdist's workers must agree on a test's id
 
 
 class Result(NamedTuple):

@@ -79,8 +79,8 @@ def mamba2_scan(
     **_: Any,
 ) -> Tensor | tuple[Tensor, Tensor | None]:
     def scan(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor, D: Tensor, dt_bias: Tensor, **others: Any) -> Any:
-        steps = {"dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": tuple(dt_limit)}
-        return recurrent.mamba2_scan(x, dt, A, B, C, D=D, **steps, **others)
+        others |= {"dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": tuple(dt_limit)}
+        return recurrent.mamba2_scan(x, dt, A, B, C, D=D, **others)
 
     out, state = _scan(scan, len(A), (hidden_states, dt, B, C), (A, D, dt_bias), initial_states, return_final_states)
     return (out, state) if return_final_states else out
@@ -126,7 +126,7 @@ def declined(_stock: Forward, *_args: Any, **_kwargs: Any) -> None:
 def _recurrence() -> Recurrence | None:
     """Return the batch's recurrence, or None if each row is one sequence, as in a call that has a cache."""
     batch = current_batch()
-    return batch and batch.recurrence
+    return None if batch is None else batch.recurrence
 
 
 def _rows_of(x: Tensor) -> Boundaries:
