@@ -41,8 +41,8 @@ def why_untrusted(kernels: Scan, twin: Scan, like: Tensors, gradients: bool) -> 
         inputs = {name: None if x is None else _draw(name, x, generator) for name, x in like.items()}
         try:
             results = _results(kernels, inputs, boundaries)
-        except OutOfResources as error:
-            return f"they do not fit this GPU ({error})"
+        except OutOfResources as shortage:
+            return f"they do not fit this GPU ({shortage})"
         for name, expected in _results(twin, inputs, boundaries).items():
             error = float((results[name] - expected).norm() / expected.norm())
             if not error <= TOLERANCE:

@@ -87,7 +87,7 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
         x, dt, decay, B, C, D, initial_state, states = ctx.saved_tensors
         boundaries, shape = ctx.boundaries, ctx.shape
-        d_out, d_final_state = (None if t is None else t.contiguous() for t in (d_out, d_final_state))
+        d_out, d_final_state = d_out.contiguous(), None if d_final_state is None else d_final_state.contiguous()
         dx, d_dt, d_decay, dB, dC = (t.new_empty(t.shape) for t in (x, dt, decay, B, C))
         dD, per_program = dt.new_empty(dt.shape[:2]) if ctx.needs_input_grad[5] else None, shape.heads_per_program()
         common = boundaries.cu_seqlens, boundaries.chunks(CHUNK).indices, *shape.constants()
