@@ -51,7 +51,7 @@ class Recurrent(TokenMixer):
         if self.name == CONVOLUTION:
             return Activations(rest=6 * channels, in_attention=10 * channels, around_mlp=6 * channels)
         # Both sides of the convolution; the output gate, and the output before and after it.
-        saved, chunk_states = 2 * channels + 3 * width, state / _CHUNK
+        saved, chunk_states = 2.0 * channels + 3 * width, state / _CHUNK
         if self.name == MAMBA:  # transformers' loop holds several float32 states for every token
             saved += 7 * width + 10 * state
             return Activations(rest=saved, in_attention=saved + 2 * channels + 6 * state, around_mlp=saved)
