@@ -33,6 +33,7 @@ from longctx_kernels import Spans, attention
 
 DEVICE = "cuda"
 STOCK_FITS = 16384  # tokens
+ROWS_PER_STEP = 8  # that are packed, so that a step is unlikely to draw the one that is left part empty
 Result = dict[str, Any]
 
 
@@ -167,7 +168,7 @@ def train(args: argparse.Namespace) -> Iterator[Result]:
                 for path in itertools.cycle(find_files(Source(path="stdlib:*.py"))):
                     document = tokenizer(path.read_text(encoding="utf-8-sig"), verbose=False).input_ids[:tokens]
                     file.write(json.dumps({"input_ids": document}) + "\n" if len(document) > 1 else "")
-                    if (total := total + len(document)) >= (args.steps + 1) * tokens:
+                    if (total := total + len(document)) >= ROWS_PER_STEP * args.steps * tokens:
                         break
             recipe = Recipe(
                 model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=tokens, lora_r=16,
