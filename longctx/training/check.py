@@ -75,7 +75,7 @@ def check_gradient(recipe: Recipe, hooks: ProcessHooks) -> None:
         if distributed.is_main:
             gradients = {name: (before[name] - after[name]) / LEARNING_RATE for name in before}
             stock = type(stock).from_pretrained(
-                folder, config=stock.config, dtype=torch.float32, attn_implementation="eager"
+                folder, config=stock.config, dtype=torch.float32, attn_implementation="eager", use_kernels=False
             )
             use_pytorch_functions(stock)
             stock = make_trainable(stock, recipe, spec).eval()
