@@ -259,6 +259,17 @@ def test_fp8_linear_rounds_the_experts_but_not_in_generate():
     assert exact < 1e-6
 
 
+@pytest.mark.parametrize(("lora", "runs_fused"), [(None, False), ({}, True)], ids=["plain", "lora"])
+def test_decoding_runs_transformers_own_experts_unless_they_have_adapters(lora, runs_fused, monkeypatch):
+    calls, route, tokens = [], twin.route, random_documents(12)[0][None]
+    monkeypatch.setattr("longctx.hf.layers.experts.forward._is_decoding", lambda batch, _: batch.form.has_cache)
+    monkeypatch.setattr(twin, "route", lambda *args: calls.append(1) or route(*args))
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    got, want = (m.eval().generate(tokens, **options).logits for m in (longctx.patch(moe(lora=lora)), moe(lora=lora)))
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+    assert bool(calls) == runs_fused
+
+
 def test_a_deep_copy_runs_its_own_experts_and_takes_keywords():
     model = longctx.patch(moe("gpt_oss"))
     experts, stock = (m.model.layers[0].mlp.experts for m in (copy.deepcopy(model), moe("gpt_oss")))
@@ -314,9 +325,11 @@ def test_the_experts_of_every_family_are_fused_and_exact():
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_a_router_on_the_top_k_kernel_is_the_stock_router(family, monkeypatch):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))  # read when a kernel's module is imported
     from longctx_kernels.experts.triton.top_k import TopK
 
-    calls, apply, device = [], TopK.apply, "cuda" if torch.cuda.is_available() else "cpu"
+    calls, apply = [], TopK.apply
     monkeypatch.setattr(TopK, "apply", lambda *args: calls.append(1) or apply(*args))
     monkeypatch.setattr("longctx.hf.layers.experts.router.fuses", lambda _: True)
     blocks = [model.model.layers[0].mlp.to(device) for model in (longctx.patch(moe(family)), moe(family))]

@@ -34,7 +34,7 @@ def _launch(x: Tensor, share: Tensor, other: Tensor | None, dots: Tensor | None)
     rows = max(_ELEMENTS // width, 1)
     with launching_on(x.device):
         _scale_heads[(cdiv(share.numel(), rows),)](
-            x, share, scaled, other, dots, share.numel(), x.shape[2], width, rows
+            x, share, scaled, other, dots, share.numel(), x.shape[2], width, rows, enable_fp_fusion=True
         )
     return scaled
 

@@ -29,7 +29,7 @@ def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update
         _grouped_product[(rows // blocks.rows * cdiv(columns, blocks.columns),)](
             x, weight, low_rank, factor, row_scales, column_scales, out, routing.tokens if gathered else None,
             routing.tile_experts, experts, inner, columns, 0 if factor is None else factor.shape[1], *weight.stride(),
-            *blocks[:3], num_warps=blocks.warps, num_stages=blocks.stages,
+            *blocks[:3], num_warps=blocks.warps, num_stages=blocks.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
 

@@ -27,10 +27,12 @@ def sum_outer_products(
     with launching_on(left.device):
         _outer_products[(len(sums) * cdiv(height, blocks.rows) * cdiv(width, blocks.columns),)](
             left, right, sums, routing.tokens, routing.starts, *gathered, chunk, experts, next_power_of_2(experts),
-            height, width, *blocks[:3], num_warps=blocks.warps, num_stages=blocks.stages,
+            height, width, *blocks[:3], num_warps=blocks.warps, num_stages=blocks.stages, enable_fp_fusion=True,
         )  # fmt: skip
         if chunk:
-            _add_chunks[(experts, cdiv(height * width, _ADDED.value))](sums, out, routing.starts, chunk, height * width)
+            _add_chunks[(experts, cdiv(height * width, _ADDED.value))](
+                sums, out, routing.starts, chunk, height * width, enable_fp_fusion=True
+            )
     return out
 
 

@@ -19,7 +19,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     with launching_on(x.device):
         _quantize_rows[(cdiv(rows, block_rows), matrices)](
             x, codes, scales, rows, rows if x.ndim == 3 else None, width, matrix_stride, *x.stride()[-2:], block_rows,
-            block_width,
+            block_width, enable_fp_fusion=True,
         )  # fmt: skip
     return codes, scales
 

@@ -26,7 +26,9 @@ def route(chosen: Tensor, experts: int) -> Routing:
         tile_experts=chosen.new_empty(tiles, dtype=torch.int32),
     )
     with launching_on(chosen.device):
-        _fill_tile[(tiles,)](order, bounds, *routing, chosen.shape[1], experts, next_power_of_2(experts + 1))
+        _fill_tile[(tiles,)](
+            order, bounds, *routing, chosen.shape[1], experts, next_power_of_2(experts + 1), enable_fp_fusion=True
+        )
     return routing
 
 
@@ -34,7 +36,9 @@ def combine(routing: Routing, rows: Tensor) -> Tensor:
     (tokens, top_k), width = routing.rows.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     with launching_on(rows.device):
-        _combine[(tokens * cdiv(width, _COMBINED_COLUMNS.value),)](rows, routing.rows, out, top_k, width)
+        _combine[(tokens * cdiv(width, _COMBINED_COLUMNS.value),)](
+            rows, routing.rows, out, top_k, width, enable_fp_fusion=True
+        )
     return out
 
 

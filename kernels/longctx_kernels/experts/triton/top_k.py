@@ -23,8 +23,9 @@ class TopK(torch.autograd.Function):
         rows = max(_ELEMENTS // block_width, 1)
         with launching_on(scores.device):
             _top_k[(cdiv(tokens, rows),)](
-                scores, values, indices, tokens, width, k, rows, block_width, next_power_of_2(k), num_warps=2
-            )
+                scores, values, indices, tokens, width, k, rows, block_width, next_power_of_2(k), num_warps=2,
+                enable_fp_fusion=True,
+            )  # fmt: skip
         ctx.save_for_backward(indices)
         ctx.shape = scores.shape
         return values, indices

@@ -1,6 +1,5 @@
 """Reading a module that holds all of a layer's experts in two 3D weights, as in transformers' experts interface."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,8 +33,9 @@ def is_experts(module: nn.Module) -> bool:
 
 def takes_sorted_rows(module: nn.Module) -> bool:
     """Return whether `module` looks like Llama 4's experts, whose one input has equally many rows for each in turn."""
-    has_sizes = "num_experts" in vars(module) and "hidden_size" in vars(module)
-    return has_sizes and not _is_in_interface(module) and hasattr(module, "act_fn") and _takes_one_input(type(module))
+    if _is_in_interface(module) or not all(hasattr(module, name) for name in ("num_experts", "hidden_size", "act_fn")):
+        return False
+    return len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def layout_of(experts: nn.Module) -> Layout:
@@ -70,8 +70,3 @@ def weight_of(experts: Any, name: str) -> Tensor | PackedWeight:
 
 def _is_in_interface(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in Layout._fields)
-
-
-@functools.cache
-def _takes_one_input(module_class: Any) -> bool:
-    return len(inspect.signature(module_class.forward).parameters) == 2

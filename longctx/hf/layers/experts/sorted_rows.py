@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longctx._compat.torch import child_slots, shallow_copy
+from longctx._compat.torch import child_slots, parameter_slots, shallow_copy
 from longctx.hf.layers.experts.forward import as_experts
 from longctx.hf.layers.experts.interface import takes_sorted_rows
 from longctx.hf.layers.probing import agrees
@@ -24,7 +24,7 @@ def as_block_of_all_experts(block: Any) -> Forward | None:
     if not takes_sorted_rows(experts) or has_own_forward(experts) or as_experts(experts) is None:
         return None
     count, hidden = experts.num_experts, experts.hidden_size
-    router = shallow_copy(block.router, parameters={"weight": torch.randn(count, hidden) / hidden**0.5, "bias": None})
+    router = shallow_copy(block.router, parameters=parameter_slots(nn.Linear(hidden, count, bias=False)))
     children = {"experts": _ProbeExperts(count), "router": router, "shared_expert": nn.Softsign()}
     probe, x = shallow_copy(block, children=children).train(), torch.randn(2, 3, hidden)
     same = agrees(lambda: torch.cat(probe.forward(x), 1), lambda: torch.cat(_forward(probe, probe.forward, x), 1))
