@@ -11,10 +11,10 @@ from longctx._compat.transformers import attention_implementation
 from longctx.hf import implicit_state
 from longctx.hf.activations import offloading_as_needed
 from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext
-from longctx.hf.batch.key_blocks import KeyBlocks
 from longctx.hf.batch.layout import has_gaps
+from longctx.hf.batch.ordered.key_blocks import KeyBlocks
+from longctx.hf.batch.ordered.recurrence import Recurrence
 from longctx.hf.batch.padding import RightPadding
-from longctx.hf.batch.recurrence import Recurrence
 from longctx.hf.describing import cache_of, describe_batch, inputs_of
 from longctx.hf.kv_cache import growing_in_place
 from longctx.hf.layers.experts import fuse_expert_lora

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from longctx._compat.torch import map_tensors
 from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext, InputForm
 from longctx.hf.batch.documents import Documents, text_positions
-from longctx.hf.batch.prefixes import find_shared_prefixes
-from longctx.hf.batch.segments import Segments
+from longctx.hf.batch.ordered.prefixes import find_shared_prefixes
+from longctx.hf.batch.ordered.segments import Segments
 from longctx.hf.batch.shard import Shard
 from longctx.hf.layers.rope_tables import length_dependent_from
 from longctx.hf.state import PatchState

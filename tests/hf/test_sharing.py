@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import longctx
-from longctx.hf.batch.prefixes import SHORTEST_PREFIX, find_shared_prefixes
+from longctx.hf.batch.ordered.prefixes import SHORTEST_PREFIX, find_shared_prefixes
 from longctx.hf.model_info import ModelInfo
 from tests.hf.families import tiny_family
 from tests.hf.models import (

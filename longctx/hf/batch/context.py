@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from longctx.hf.batch.branches import BranchSpans
 from longctx.hf.batch.cached_layout import CachedLayout
 from longctx.hf.batch.documents import Documents
-from longctx.hf.batch.key_blocks import KeyBlocks
 from longctx.hf.batch.layout import Layout, query_offsets
 from longctx.hf.batch.masks import CausalMask
-from longctx.hf.batch.recurrence import Recurrence
-from longctx.hf.batch.segments import Segments
+from longctx.hf.batch.ordered.branches import BranchSpans
+from longctx.hf.batch.ordered.key_blocks import KeyBlocks
+from longctx.hf.batch.ordered.recurrence import Recurrence
+from longctx.hf.batch.ordered.segments import Segments
 from longctx.hf.batch.shard import Shard
 from longctx.memory.layer_plan import LayerPlan
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longctx.hf.batch.documents import Documents
-from longctx.hf.batch.segments import Segments
+from longctx.hf.batch.ordered.segments import Segments
 from longctx.parallel.groups import Groups
 from longctx.parallel.sequence import ShardedSequence
 from longctx_kernels import Spans

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from longctx.hf import implicit_state
-from longctx.hf.batch.branches import Run
 from longctx.hf.batch.cached_layout import CachedLayout
 from longctx.hf.batch.context import BatchContext
 from longctx.hf.batch.documents import Documents, check_cu_seq_lens, text_positions
 from longctx.hf.batch.layout import query_slots, real_keys_of
 from longctx.hf.batch.masks import ARBITRARY_MASK, NOT_CAUSAL, CausalMask, MaskTensor
+from longctx.hf.batch.ordered.branches import Run
 from longctx.hf.layers.rope_tables import refuse_length_dependent_rope, rope_parameter_sets
 from longctx.hf.mixers import temperature
 from longctx.hf.mixers.finding import other_mixers_in_config, refuse_packing

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from longctx.hf.batch.recurrence import Recurrence, Scan
+from longctx.hf.batch.ordered.recurrence import Recurrence, Scan
 from longctx.hf.layers.lora import project
 from longctx_kernels.recurrent import Boundaries, gated_delta_rule, kda, mamba2_scan
 from longctx_kernels.recurrent.convolution import Part, convolved_parts, split_into_parts

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from longctx.hf.batch.recurrence import Recurrence, Scan
+from longctx.hf.batch.ordered.recurrence import Recurrence, Scan
 from longctx.hf.implicit_state import current_batch
 from longctx.hf.overrides import Forward
 from longctx_kernels import recurrent

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longctx.hf.batch.segments import Segments
+from longctx.hf.batch.ordered.segments import Segments
 from longctx.parallel.exchange import Exchange
 
 

@@ -8,8 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from longctx.hf.batch.branches import Run
-from longctx.hf.batch.segments import Segments, ranges
+from longctx.hf.batch.ordered.branches import Run
+from longctx.hf.batch.ordered.segments import Segments, ranges
 from longctx.parallel.exchange import Exchange
 from longctx_kernels import Spans, select_keys
 from longctx_kernels.attention.api import AttentionCall, add_sinks

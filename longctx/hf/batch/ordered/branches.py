@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longctx.hf.batch.segments import Segments, ranges
+from longctx.hf.batch.ordered.segments import Segments, ranges
 from longctx_kernels import Spans
 from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Options

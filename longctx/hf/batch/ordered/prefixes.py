@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longctx.hf.batch.segments import ranges
+from longctx.hf.batch.ordered.segments import ranges
 
 SHORTEST_PREFIX = 8  # tokens
 LEAST_SAVED = 0.1  # of a batch's tokens. Below that, the second mask and the copies could cost more than they save

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from longctx.hf.batch.rows import DocumentRows
-from longctx.hf.batch.segments import Permutation, Segments, ranges
+from longctx.hf.batch.ordered.rows import DocumentRows
+from longctx.hf.batch.ordered.segments import Permutation, Segments, ranges
 from longctx.parallel.exchange import Exchange
 from longctx_kernels.recurrent import Boundaries, causal_conv1d
 

@@ -1,0 +1,1 @@
+"""A batch with its tokens in order, whichever rows and ranks hold them: for scans, branches and indexers."""
