@@ -24,5 +24,5 @@ def test_the_flops_of_a_frozen_qwen3_5_9b():
     attention = 8 * 3 * 2 * 2 * 4096 * (lengths * (lengths + 1) / 2).sum()
     scans = 24 * 3 * 3 * 2 * 32 * 128 * 128 * lengths.sum()
     flops = ModelFlops(ModelInfo.of(model))
-    assert flops.mixers(lengths) == attention + scans
+    assert sum(mixer.flops(lengths) for mixer in flops.mixers) == attention + scans
     assert flops(lengths) == pytest.approx(4 * weights * lengths.sum() + attention + scans, rel=1e-3)

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache
 
 import longctx
-from longctx.hf.batch import key_blocks
+from longctx.hf.batch.ordered import key_blocks
 from longctx.hf.mixers.finding import find_mixers
 from longctx.hf.mixers.indexed.scores import Scores
 from longctx.hf.model_info import ModelInfo

@@ -173,7 +173,8 @@ def replicas_agree(keys):
 
     def checked(engine):
         norm = update(engine)
-        first, second = engine.distributed.gather([p.detach() for p in engine.model.parameters()])
+        bits = [p.detach().view(torch.uint8) for p in engine.model.parameters()]  # 4-bit codes may read as NaN
+        first, second = engine.distributed.gather(bits)
         assert all(map(torch.equal, first, second))
         return norm
 
