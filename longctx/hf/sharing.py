@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +14,10 @@ from longctx.hf.batch.ordered.prefixes import find_shared_prefixes
 from longctx.hf.batch.ordered.segments import Segments
 from longctx.hf.batch.shard import Shard
 from longctx.hf.layers.rope_tables import length_dependent_from
+from longctx.hf.model_info import DROPOUT_NAME
 from longctx.hf.state import PatchState
 from longctx.parallel.exchange import Exchange
 
-_RANDOM = re.compile("dropout|pdrop|layerdrop|jitter_noise|neftune_noise_alpha")
 _OF_THE_FORMER_LAYOUT = ("attention_mask", "cu_seq_lens", "max_length_", "seq_idx", "position_ids", BATCH_KEYWORD)
 
 
@@ -90,8 +89,10 @@ def _may_share(state: PatchState, documents: Documents) -> bool:
 def _is_random(decoder: nn.Module) -> bool:
     """Return whether two documents with the same tokens would get different values, as under dropout."""
     for module in (module for module in decoder.modules() if module.training):
-        rates = [value for name, value in vars(module).items() if _RANDOM.search(name) and type(value) in (int, float)]
-        if any(rates) or (isinstance(module, nn.Dropout) and module.p):
+        rates = [
+            rate for name, rate in vars(module).items() if DROPOUT_NAME.search(name) and type(rate) in (int, float)
+        ]
+        if any(rates) or vars(module).get("neftune_noise_alpha") or (isinstance(module, nn.Dropout) and module.p):
             return True
     return False
 

@@ -1,10 +1,11 @@
 """A small copy of a model's config, with the same attention."""
 
 import copy
-import re
 from typing import Any
 
 from transformers import PreTrainedConfig
+
+from longctx.hf.model_info import DROPOUT_NAME
 
 _AT_MOST = {
     "vocab_size": 512, "intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
@@ -46,7 +47,7 @@ def shrink_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def dropouts(config: PreTrainedConfig) -> list[str]:
     """Return the names of the dropouts that a config turns on."""
-    named = (name for name in vars(config) if re.search("dropout|pdrop|layerdrop|jitter_noise", name))
+    named = (name for name in vars(config) if DROPOUT_NAME.search(name))
     return [name for name in named if isinstance(value := vars(config)[name], float) and value]
 
 

@@ -121,6 +121,25 @@ def test_where_nothing_may_be_shared(make, options):
     assert counts == {batch["input_ids"].numel()}
 
 
+def test_nothing_is_shared_under_neftune():
+    model, batch = longctx.patch(tiny_model()).train(), padded(with_shared_prefixes(), "left")
+    model.get_input_embeddings().neftune_noise_alpha = 5  # as Trainer marks it
+    with tokens_through_layers(model) as counts:
+        model(**batch, labels=batch["input_ids"])
+    assert counts == {batch["input_ids"].numel()}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "zaya"])
+def test_equal_rows_a_row_of_padding_and_a_batch_of_padding(family):
+    documents = random_documents(20) * 3
+    model, batch = longctx.patch(build(family)), padded([*documents, documents[0][:0]], "right")
+    with tokens_through_layers(model) as counts:
+        assert_exact(model, batch, each_alone(build(family), documents))
+    assert counts == {20}
+    tokens = batch["input_ids"]
+    assert model(tokens, attention_mask=torch.zeros_like(tokens), labels=tokens).loss == 0
+
+
 def test_the_same_tokens_at_other_positions_or_of_other_types_are_not_shared():
     tokens, stock = random_documents(20)[0].expand(2, -1), tiny_family("gpt2")
     model = longctx.patch(tiny_family("gpt2"))

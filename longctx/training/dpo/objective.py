@@ -1,13 +1,12 @@
 """DPO as an objective: its steps, and its evaluation."""
 
-import re
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from longctx.data.mix import Mix
 from longctx.data.steps import Step, Steps
+from longctx.hf.model_info import DROPOUT_NAME
 from longctx.ownership import REFERENCE
 from longctx.training.checkpoint.manager import CheckpointManager
 from longctx.training.dpo.answers import PairBatch, answer_log_probs, of_all_ranks, pair_batches, score_answers
@@ -15,8 +14,6 @@ from longctx.training.dpo.losses import Answers, dpo_loss, dpo_metrics
 from longctx.training.dpo.reference import Reference
 from longctx.training.engines import Engine
 from longctx.training.objectives import Forward, Objective, WeightedBatch
-
-_NOISE = re.compile("dropout|pdrop|layerdrop|jitter_noise")
 
 
 class DpoObjective(Objective):
@@ -73,5 +70,5 @@ def _turn_off_dropout(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if isinstance(module, nn.Dropout) and "lora_dropout" not in path:
             module.p = 0.0
-        rates = [name for name, value in vars(module).items() if _NOISE.search(name) and isinstance(value, float)]
+        rates = [name for name, value in vars(module).items() if DROPOUT_NAME.search(name) and isinstance(value, float)]
         vars(module).update(dict.fromkeys(rates, 0.0))
