@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 
+def is_zero3_parameter(parameter: object) -> bool:
+    """Return whether ZeRO-3 has partitioned a parameter, without importing DeepSpeed."""
+    return hasattr(parameter, "ds_id")
+
+
 def skip_shared_memory_op() -> None:
     """Keep DeepSpeed on a CPU from compiling, for a minute, an all-reduce that only inference uses.
 

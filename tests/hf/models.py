@@ -201,3 +201,13 @@ def assert_same_step(loss, found, want, expected, tolerance=2e-4):
     # An expert that no real token chose has no gradient, or one of zeros.
     zeros = {name: torch.zeros_like(gradient) for name, gradient in (found | expected).items()}
     assert_same_gradients(zeros | found, zeros | expected, tolerance)
+
+
+def assert_exact(model, batch, alone, **in_evaluation):
+    """The batch's logits, loss and gradients are those that `each_alone` gave."""
+    logits, loss, expected = alone
+    with torch.no_grad():
+        got = model.eval()(**batch, **in_evaluation).logits[real(batch)]
+    torch.testing.assert_close(got, logits, atol=2e-4, rtol=2e-4)
+    got = model.train()(**batch, labels=batch["input_ids"]).loss
+    assert_same_step(got, gradients(model, got), loss, expected)

@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 import longctx
 from longctx.hf.batch.ordered.prefixes import SHORTEST_PREFIX, find_shared_prefixes
 from longctx.hf.model_info import ModelInfo
+from tests.hf import models
 from tests.hf.families import tiny_family
 from tests.hf.models import (
     BATCHES,
@@ -51,12 +52,7 @@ def tokens_through_layers(model):
 
 
 def assert_exact(model, batch, alone):
-    logits, loss, expected = alone
-    with torch.no_grad():
-        got = model.eval()(**batch, use_cache=False).logits[real(batch)]
-    torch.testing.assert_close(got, logits, atol=2e-4, rtol=2e-4)
-    got = model.train()(**batch, labels=batch["input_ids"]).loss
-    assert_same_step(got, gradients(model, got), loss, expected)
+    models.assert_exact(model, batch, alone, use_cache=False)  # a call that returns a cache shares nothing
 
 
 @pytest.mark.parametrize("family", MODELS)

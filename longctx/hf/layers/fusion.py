@@ -11,6 +11,7 @@ from torch import nn
 
 from longctx.hf.layers import experts, mlp, norm, rope, sandwich, streams
 from longctx.hf.layers.hybrid import gated_attention, gated_norm, mixer
+from longctx.hf.layers.probing import probing
 from longctx.hf.model_info import LayerShape
 from longctx.hf.overrides import Forward, has_own_forward, override
 from longctx.memory.layer_plan import Activations
@@ -42,7 +43,7 @@ RULES = (
 
 def fuse(decoder: nn.Module) -> None:
     """Give each module the fused forward of the first rule that recognises it, in place."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+    with probing(), torch.no_grad():
         torch.default_generator.manual_seed(0)
         for module in decoder.modules():
             matches = () if has_own_forward(module) else (rule.match(module) for rule in RULES)

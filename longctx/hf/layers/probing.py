@@ -1,8 +1,17 @@
 """Recognising a module by running it on a few small CPU tensors, never by its name."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Let a probe run on small CPU tensors, and leave the random state as it was."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def agrees(run: Callable[[], Tensor], expected: Tensor | Callable[[], Tensor], tolerance: float = 2e-6) -> bool:

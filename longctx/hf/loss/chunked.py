@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from longctx._compat.deepspeed import is_zero3_parameter
 from longctx.hf.implicit_state import swapped
 from longctx.hf.layers.token_rows import HeadWithRowDeltas, row_deltas_of
 from longctx.hf.loss.pending_logits import PendingLogits
@@ -92,4 +93,4 @@ def _is_sharded_linear(head: nn.Module) -> bool:
     """Return whether `head` is a linear layer whose weight ZeRO-3 or FSDP2 gathers when it is called."""
     if isinstance(head, FSDPModule):  # which has given it a class of its own
         return type(head).forward in [kind.forward for kind in _LINEAR_HEADS]
-    return type(head) in _LINEAR_HEADS and hasattr(head.weight, "ds_id")
+    return type(head) in _LINEAR_HEADS and is_zero3_parameter(head.weight)

@@ -21,7 +21,16 @@ from longctx.hf.patch import apply_patch
 from longctx.hf.state import PatchOptions
 from longctx.memory.layer_plan import LayerPlan
 from tests.hf.families import tiny_family
-from tests.hf.models import BATCHES, assert_same_step, each_alone, gradients, packed, padded, random_documents, real
+from tests.hf.models import (
+    BATCHES,
+    assert_exact,
+    assert_same_step,
+    each_alone,
+    gradients,
+    packed,
+    padded,
+    random_documents,
+)
 
 KINDS = {
     "qwen3_5_text": "gated delta rule", "kimi_linear": "KDA", "nemotron_h": "Mamba2", "mamba2": "Mamba2",
@@ -33,15 +42,6 @@ KINDS = {
 def documents():
     """One token, fewer than the convolution's, and edges inside the scans' chunks of 64."""
     return random_documents(70, 1, 2, 3, 61)
-
-
-def assert_exact(model, batch, alone):
-    logits, loss, expected = alone
-    with torch.no_grad():
-        got = model.eval()(**batch).logits[real(batch)]
-    torch.testing.assert_close(got, logits, atol=2e-4, rtol=2e-4)
-    got = model.train()(**batch, labels=batch["input_ids"]).loss
-    assert_same_step(got, gradients(model, got), loss, expected)
 
 
 @pytest.mark.parametrize("family", KINDS)

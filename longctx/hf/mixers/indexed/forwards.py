@@ -1,20 +1,18 @@
 """The forwards of an indexer and of its attention: their own code, with longctx's helpers in place of transformers'."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from longctx._compat.transformers import DISPATCHED_FORWARD, is_dispatched
 from longctx.hf import implicit_state
 from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext
-from longctx.hf.layers.probing import agrees
+from longctx.hf.layers.probing import agrees, probing
 from longctx.hf.layers.rope import finding_our_rope
+from longctx.hf.mixers.copied_forward import in_place_of
 from longctx.hf.mixers.indexed import cached
 from longctx.hf.mixers.indexed.helpers import BUILD_MASK, GROUP_KEYS, LIST_KEYS, SELECT_GROUPS, SELECT_TOKENS
 from longctx.hf.mixers.indexed.scores import Scores, TorchWithoutScores
@@ -27,22 +25,15 @@ FEW_QUERIES = 16  # a decoding step's scores are small, and the stock code compu
 
 def patch_indexed_attention(attention: nn.Module) -> None:
     """Replace the forward of an attention module that takes a selection, and of its indexer if it has its own."""
-    with _probing():
+    with probing():
         forward = under_decorators(type(attention).forward, _without_mask)
     assert forward is not None
     override(attention, functools.partial(_run_instead, forward))
     if attention.indexer is not None:
         indexer = attention.get_submodule("indexer")
-        with _probing():
+        with probing():
             fused = _fused_rope(inspect.unwrap(type(indexer).forward).__globals__.get(_ROPE))
         override(indexer, functools.partial(_indexer_forward, fused))
-
-
-@contextlib.contextmanager
-def _probing() -> Iterator[None]:
-    """Let a probe run on small CPU tensors, and leave the random state as it was."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        yield
 
 
 def _fused_rope(stock: Any) -> dict[str, Forward]:
@@ -85,12 +76,9 @@ def _indexer_forward(fused: dict[str, Forward], module: nn.Module, stock: Forwar
 
 def _run_instead(forward: Forward, module: nn.Module, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Run a copy of the class's forward, under the hook that a `device_map` may have put around it."""
-    if getattr(stock, "__func__", None) is type(module).forward:
-        return forward(module, *args, **kwargs)
-    if not is_dispatched(module):
+    if (run := in_place_of(stock, forward, module)) is None:
         raise NotImplementedError(f"another library has replaced the forward of {type(module).__name__}")
-    with implicit_state.swapped(vars(module), DISPATCHED_FORWARD, MethodType(forward, module)):
-        return stock(*args, **kwargs)
+    return run(*args, **kwargs)
 
 
 class _Helpers:

@@ -1,17 +1,17 @@
 """The forward of a recurrent mixer's module: on longctx's functions, or else on each document alone."""
 
-import contextlib
 import functools
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
+from longctx._compat.deepspeed import is_zero3_parameter
 from longctx._compat.torch import is_in_backward, map_tensors, map_together
-from longctx._compat.transformers import DISPATCHED_FORWARD, is_dispatched
 from longctx.hf import implicit_state
 from longctx.hf.batch.context import BATCH_KEYWORD, BatchContext
 from longctx.hf.batch.masks import MaskTensor
+from longctx.hf.mixers.copied_forward import in_place_of, is_unwrapped
 from longctx.hf.mixers.recurrent.replacing import with_longctx_functions, with_pytorch_functions
 from longctx.hf.overrides import Forward, override, replacement_of
 from longctx_kernels.runtime import say_once
@@ -40,17 +40,13 @@ def _forward(
             "turn its activation checkpointing off, since longctx does its own"
         )
     implicit_state.note_mixer_call()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(implicit_state.in_batch(batch))
+    with implicit_state.in_batch(batch):
         replaced = with_longctx_functions(type(module).forward) if is_known else None
-        if replaced is not None and getattr(stock, "__func__", None) is type(module).forward:
-            stock = MethodType(replaced.forward, module)
-            return stock(*args, **kwargs) if fused is None else fused(module, stock, *args, **kwargs)
-        if replaced is not None and is_dispatched(module):
-            stack.enter_context(
-                implicit_state.swapped(vars(module), DISPATCHED_FORWARD, MethodType(replaced.forward, module))
-            )
-        elif batch is not None and batch.recurrence is not None:
+        if replaced is not None and (forward := in_place_of(stock, replaced.forward, module)):
+            if fused is not None and is_unwrapped(stock, module):
+                return fused(module, forward, *args, **kwargs)
+            return forward(*args, **kwargs)
+        if batch is not None and batch.recurrence is not None:
             return _on_each_document(batch, module, stock, args, kwargs)
         return stock(*args, **kwargs)
 
@@ -60,7 +56,7 @@ def _on_each_document(
 ) -> Any:
     """Run a mixer's own code with a row for each document. Of its results, only those for each token are kept."""
     assert batch.recurrence is not None
-    if any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
+    if any(map(is_zero3_parameter, module.parameters())):
         rows = batch.recurrence.rows_in_step  # ZeRO-3 gathers weights for each call, so all ranks must make as many
     elif batch.has_plain_rows:
         return stock(*args, **kwargs)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from longctx._compat.transformers import kernel_function
 from longctx.hf import implicit_state
+from longctx.hf.layers.probing import probing
 from longctx.hf.mixers.recurrent import functions
 from longctx.hf.overrides import Forward, copy_function, under_decorators
 
@@ -115,7 +116,7 @@ def _agrees(replacement: _Replacement, stock: Forward) -> bool:
     known = inspect.signature(replacement.function).parameters.keys() | {"kwargs"}
     if not inspect.signature(stock).parameters.keys() <= known:
         return False
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad(), implicit_state.in_batch(None):
+    with probing(), torch.no_grad(), implicit_state.in_batch(None):
         args, kwargs = replacement.probe()
         results = stock(*args, **kwargs), replacement.function(stock, *args, **kwargs)
     want, got = (result[0] if isinstance(result, tuple) else result for result in results)
