@@ -6,7 +6,7 @@ import bisect
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-TILES = 8  # with more, attention's backward would still set the peak
+TILES = (2, 4, 8)  # with more, attention's backward would still set the peak
 MARGIN = 1.3  # on estimated sizes, wherever caution costs little speed
 
 
@@ -113,18 +113,25 @@ def choose(costs: Costs, gpu_room: float, host_room: float, overrides: PlanOverr
     """Return the fastest plan that fits, or else the smallest. Offloading costs least, then tiles, then attention."""
     cautious, others = costs.with_margin(), costs.layers - (overrides.kept or 0)
     for recomputed in range(others + 1) if overrides.recomputed is None else [overrides.recomputed]:
-        for tiles in [overrides.mlp_tiles] if overrides.mlp_tiles else [1, TILES]:
+        for tiles in [overrides.mlp_tiles] if overrides.mlp_tiles else [1, max(TILES)]:
             plan = LayerPlan(overrides.kept or 0, others if overrides.offload else 0, recomputed, tiles)
             plan = costs.most_offloaded(plan, host_room) if overrides.offload is None else plan
             if cautious.on_gpu(plan) <= gpu_room and costs.on_host(plan) <= host_room:
                 return _relaxed(cautious, plan, gpu_room, overrides)
         if costs.on_gpu(plan) <= gpu_room and costs.on_host(plan) <= host_room:
             break
-    return plan
+    return _fewest_tiles(cautious, plan, cautious.on_gpu(plan), overrides)
+
+
+def _fewest_tiles(costs: Costs, plan: LayerPlan, gpu_room: float, overrides: PlanOverrides) -> LayerPlan:
+    """Each tile reads all the experts again, and gives each of them fewer tokens to multiply."""
+    plans = [plan._replace(mlp_tiles=tiles) for tiles in TILES if tiles < plan.mlp_tiles and not overrides.mlp_tiles]
+    return next((fewer for fewer in plans if costs.on_gpu(fewer) <= gpu_room), plan)
 
 
 def _relaxed(costs: Costs, plan: LayerPlan, gpu_room: float, overrides: PlanOverrides) -> LayerPlan:
-    """Spend the room that is left: on fewer transfers, and then on less recomputing."""
+    """Spend the room that is left: on fewer tiles, on fewer transfers, and then on less recomputing."""
+    plan = _fewest_tiles(costs, plan, gpu_room, overrides)
     if overrides.offload is None:
         plan = costs.least_offloaded(plan, gpu_room)
     if overrides.kept is None and plan.offloaded == 0 and plan.mlp_tiles == 1:

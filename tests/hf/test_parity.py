@@ -14,6 +14,7 @@ from tests.hf.models import (
     BATCHES,
     FAMILIES,
     LENGTH_DEPENDENT,
+    VOCAB,
     assert_same_gradients,
     each_alone,
     gradients,
@@ -104,11 +105,23 @@ def test_frequencies_rounded_by_a_cast_are_rebuilt():
     assert torch.equal(model.model.rotary_emb.inv_freq, tiny_model().model.rotary_emb.inv_freq)
 
 
+GEMMA_4_BLOCKS = {
+    "enable_moe_block": True, "num_experts": 4, "top_k_experts": 4, "moe_intermediate_size": 128,
+    "hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": VOCAB,
+}  # fmt: skip
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "phi3", "gemma3", "gemma4"])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *(pytest.param(name, {}, id=name) for name in ("llama", "qwen3", "qwen3_moe", "phi3", "gemma3", "gemma4")),
+        pytest.param("gemma4", GEMMA_4_BLOCKS, id="gemma4 with experts and an input for each layer"),
+    ],
+)
 @pytest.mark.parametrize("offload", [False, True])
-def test_bfloat16_on_a_gpu_is_as_close_to_float32_as_stock(family, offload):
-    shape = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 1024, "initializer_range": 0.04}
+def test_bfloat16_on_a_gpu_is_as_close_to_float32_as_stock(family, changes, offload):
+    shape = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 1024, "initializer_range": 0.04} | changes
     shape |= {"max_position_embeddings": 4096, "sliding_window": 300} if "gemma" in family else {}
     shape |= {"global_head_dim": 512} if family == "gemma4" else {}
     documents = [document.cuda() for document in random_documents(700, 1, 333, 129)]

@@ -340,7 +340,7 @@ def test_a_router_on_the_top_k_kernel_is_the_stock_router(family, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
 def test_in_bfloat16_on_a_gpu(family, plan):
     sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64}
     sizes |= {"initializer_range": 0.03, "num_experts_per_tok": 4}  # every expert, so that rounding changes no choice

@@ -187,7 +187,7 @@ def test_the_host_peak_is_that_of_the_pages_pinned(monkeypatch, tokens):
 def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
     for rng in map(random.Random, range(40)):
         costs, host = Costs(6, *(rng.uniform(1, 9) for _ in range(7)), 2, rng.random()), rng.uniform(0, 50)
-        every = [LayerPlan(0, o, r, t) for o in range(7) for r in range(7) for t in (1, TILES)]
+        every = [LayerPlan(0, o, r, t) for o in range(7) for r in range(7) for t in (1, *TILES)]
         least = min(costs.on_gpu(plan) for plan in every if costs.on_host(plan) <= host)
         plans = [choose(costs, least * share, host, PlanOverrides()) for share in (1, 1.1, 1.3, 2, 4, 99)]
         for plan, share in zip(plans, (1, 1.1, 1.3, 2, 4, 99), strict=True):
@@ -197,6 +197,12 @@ def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
         assert slowness == sorted(slowness, reverse=True)
         assert plans[-1] == LayerPlan(kept=6)
         assert choose(costs, least, host, PlanOverrides(1, False, 2, 3)) == LayerPlan(1, 0, 2, 3)
+
+
+@pytest.mark.parametrize(("room", "tiles"), [(130, 1), (80, 2), (50, 4), (30, 4)])
+def test_no_more_tiles_than_fit_or_than_lower_the_peak(room, tiles):
+    costs = Costs(4, input=1, attention=1, rest=90, in_attention=25, around_mlp=5, in_mlp=80, loss=0)
+    assert choose(costs, room, 99, PlanOverrides(recomputed=0)).mlp_tiles == tiles
 
 
 @pytest.mark.parametrize(
