@@ -27,6 +27,8 @@ import longctx
 
 
 def whole_config(name: str) -> Any:
+    if name == "qwen4":
+        return AutoConfig.for_model("qwen4_text", max_position_embeddings=2**18)
     shape = SLICES[name]
     sizes = {"num_hidden_layers": shape.whole_layers, "vocab_size": shape.whole_vocabulary}
     return AutoConfig.for_model(shape.model_type, max_position_embeddings=2**18, **sizes, **shape.config)
@@ -56,7 +58,7 @@ def printed_number(pattern: str, text: str) -> float | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=["packed", "dpo", "sft"])
-    parser.add_argument("--model", choices=["qwen3.5-9b", "llama-8b"], default="qwen3.5-9b")
+    parser.add_argument("--model", choices=["qwen3.5-9b", "qwen4", "llama-8b"], default="qwen3.5-9b")
     parser.add_argument("--tokens", type=int, default=131072, help="in a packed row")
     parser.add_argument("--prompt_tokens", type=int, default=120 * 1024)
     parser.add_argument("--answer_tokens", type=int, default=2048)

@@ -3,37 +3,30 @@
 speed      one layer's selection and attention, forward and backward, beside stock transformers and dense attention
 memory     the peak of the same
 agreement  the share of the keys selected in bfloat16 that float32 selects too
-train      `longctx train` with LoRA on Python's standard library, a document for each file, packed
+
+bench_recipes.py trains the whole shape.
 """
 
 import argparse
 import copy
 import itertools
 import json
-import os
 import statistics
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from bench_plan import planned_speed
-from bench_train import measure
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel, masking_utils
+from transformers import AutoConfig, AutoModel, PreTrainedModel, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import longctx
 from longctx._compat.transformers import attention_implementation
-from longctx.config import Recipe, Source
-from longctx.data.sources import find_files
 from longctx.hf.batch.context import BATCH_KEYWORD
 from longctx_kernels import Spans, attention
 
 DEVICE = "cuda"
 STOCK_FITS = 16384  # tokens
-ROWS_PER_STEP = 8  # that are packed, so that a step is unlikely to draw the one that is left part empty
 Result = dict[str, Any]
 
 
@@ -156,37 +149,13 @@ def agreement(args: argparse.Namespace) -> Iterator[Result]:
         yield {"tokens": tokens} | shares
 
 
-def train(args: argparse.Namespace) -> Iterator[Result]:
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    for tokens in args.tokens or [131072]:
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
-            config = AutoConfig.for_model("qwen4_text", num_hidden_layers=args.layers, max_position_embeddings=tokens)
-            config.save_pretrained(folder)
-            rows, total = Path(folder, "rows.jsonl"), 0
-            with rows.open("w") as file:
-                for path in itertools.cycle(find_files(Source(path="stdlib:*.py"))):
-                    document = tokenizer(path.read_text(encoding="utf-8-sig"), verbose=False).input_ids[:tokens]
-                    file.write(json.dumps({"input_ids": document}) + "\n" if len(document) > 1 else "")
-                    if (total := total + len(document)) >= ROWS_PER_STEP * args.steps * tokens:
-                        break
-            recipe = Recipe(
-                model_name_or_path=folder, random_init=True, dataset=str(rows), max_length=tokens, lora_r=16,
-                max_steps=args.steps, gradient_accumulation_steps=1, save_final=False, output_dir=f"{folder}/run",
-            )  # fmt: skip
-            yield {"tokens": tokens, "layers": args.layers} | measure("longctx", recipe) | planned_speed(recipe)
-
-
-CASES = {case.__name__: case for case in (speed, memory, agreement, train)}
+CASES = {case.__name__: case for case in (speed, memory, agreement)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--tokens", type=int, nargs="+", help="each case has its own by default")
-    parser.add_argument("--layers", type=int, default=40, help="in train")
-    parser.add_argument("--steps", type=int, default=2, help="in train; the first also compiles, and is not timed")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M", help="Qwen4's own is not public")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")

@@ -64,6 +64,7 @@ class Costs:
     unfilled: float = 0  # of the pages that an offloaded layer takes
     shared: float = 0  # that all layers read, and that stay on the GPU throughout
     shares: tuple[Shares, ...] = ()  # for each layer, where they differ
+    tiles_cost_time: bool = False  # as when each reads all the experts again, or unpacks 4-bit weights
 
     def on_host(self, plan: LayerPlan) -> float:
         return sum(self._saved(plan, layer) + self.unfilled for layer in range(plan.offloaded))
@@ -124,8 +125,9 @@ def choose(costs: Costs, gpu_room: float, host_room: float, overrides: PlanOverr
 
 
 def _fewest_tiles(costs: Costs, plan: LayerPlan, gpu_room: float, overrides: PlanOverrides) -> LayerPlan:
-    """Each tile reads all the experts again, and gives each of them fewer tokens to multiply."""
-    plans = [plan._replace(mlp_tiles=tiles) for tiles in TILES if tiles < plan.mlp_tiles and not overrides.mlp_tiles]
+    if overrides.mlp_tiles or not costs.tiles_cost_time:
+        return plan
+    plans = [plan._replace(mlp_tiles=tiles) for tiles in TILES if tiles < plan.mlp_tiles]
     return next((fewer for fewer in plans if costs.on_gpu(fewer) <= gpu_room), plan)
 
 

@@ -25,6 +25,7 @@ class ModelFlops:
     Attributes:
         dense: the products of the decoder's matrices that every token goes through.
         experts: those of the experts that a token is routed to, and of their adapters.
+        expert_weights: the number of weights in all those experts.
         head: those of the output head.
         mixers: attention and the other token mixers, which give their own FLOPs.
     """
@@ -32,7 +33,7 @@ class ModelFlops:
     def __init__(self, info: ModelInfo) -> None:
         shares = _routed_shares(info)
         self.dense = _products(Counter(weight for weight in _multiplied_weights(info) if weight not in shares))
-        self.experts = _products(shares)
+        self.experts, self.expert_weights = _products(shares), sum(weight.numel() for weight in shares)
         self.head = _products(dict.fromkeys(info.head.parameters(), 1))
         self.mixers = find_mixers(info).all
         self.per_token = sum(map(sum, (self.dense, self.experts, self.head)))

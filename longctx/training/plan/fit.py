@@ -89,6 +89,7 @@ def _costs(recipe: Recipe, model: nn.Module, state: State, ranks: int) -> Costs:
     layers, head = info.layers, info.head
     costs = activation_costs(info, layers, tokens, size, any(p.requires_grad for p in head.parameters()))
     costs = with_adapter_costs(dataclasses.replace(costs, rest=costs.rest + state.layer_casts), info, tokens, size)
+    costs = dataclasses.replace(costs, tiles_cost_time=bool(info.experts_per_token or recipe.load_in_4bit))
     if recipe.sequence_parallel_size > 1:
         # The ring's float32 sums and visiting keys, or a second layout of a mixer's inputs and output.
         exchanged = max(6 * costs.attention, 0.5 * costs.in_attention if find_mixers(info).recurrent else 0)

@@ -19,7 +19,7 @@ from longctx.training.plan.advice import longest_context, refuse_unless_it_fits
 from longctx.training.plan.fit import Plan, fit
 from longctx.training.plan.footprint import Parts, count_values
 from longctx.training.plan.hardware import ASSUMED_GPU, Hardware
-from longctx.training.plan.speed import step_work
+from longctx.training.plan.speed import launch_seconds, step_work
 from longctx.training.reporting.metrics import peak_tflops
 from longctx.training.runtime.settings import resolve_recipe
 
@@ -85,10 +85,11 @@ def _speed(recipe: Recipe, model: nn.Module, plan: Plan) -> str:
     rows = np.full(recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * groups, recipe.row_length)
     flops, tokens = ModelFlops(ModelInfo.of(model)), int(rows.sum())
     forwards = recipe.gradient_accumulation_steps * plan.hardware.ranks
-    dequantized = forwards * count_values(four_bit_scale_bytes(model))
-    work = step_work(flops, rows, plan.layers, layers, dequantized, is_hopper="H100" in name or "H200" in name)
+    quantized = count_values(four_bit_scale_bytes(model))
+    work = step_work(flops, rows, plan.layers, layers, forwards, quantized, is_hopper="H100" in name or "H200" in name)
     at_peak = 1e12 * peak * plan.hardware.ranks
-    seconds, reference = work.step / at_peak, work.forward / at_peak
+    launching = recipe.gradient_accumulation_steps * launch_seconds(flops, plan.layers, layers)
+    seconds, reference = max(work.step / at_peak, launching), work.forward / at_peak
     lines = [
         f"Estimated on the {name}: {seconds:.1f} s a step, {tokens / seconds:,.0f} tokens/s, "
         f"MFU {flops(rows) / seconds / at_peak:.0%}.",

@@ -12,6 +12,8 @@ from longctx.models.flops import ModelFlops
 MATRIX_RATE, EXPERT_RATE, RECURRENCE_RATE = 0.60, 0.33, 0.025
 HOPPER_RATE, TRITON_RATE = 0.66, 0.41  # of attention, by backend
 DEQUANTIZING_FLOPS = 1300  # that take as long as reading one 4-bit value and writing it in 16 bits
+TILE_FLOPS = 2700  # that each further tile costs for one weight of an expert, which it reads again for few rows
+TILE_LAUNCH_SECONDS = 0.0135  # that the host needs to launch one tile of a layer's experts, in all its passes
 
 
 class Work(NamedTuple):
@@ -22,12 +24,14 @@ class Work(NamedTuple):
 
 
 def step_work(
-    flops: ModelFlops, rows: np.ndarray, plan: LayerPlan, layers: int, dequantized: float, is_hopper: bool
+    flops: ModelFlops, rows: np.ndarray, plan: LayerPlan, layers: int, forwards: int, quantized: float, is_hopper: bool
 ) -> Work:
-    """Return the work of a step on documents of the lengths in `rows`, whose forwards dequantize so many values."""
+    """Return the work of a step on documents of the lengths in `rows`, with so many `quantized` weights."""
     tokens, checkpointed = int(rows.sum()), 1 - plan.kept / layers
     attention = sum(mixer.flops(rows) for mixer in flops.mixers if isinstance(mixer, Attention))
     recurrences = sum(mixer.flops(rows) for mixer in flops.mixers) - attention
+    dequantized = forwards * quantized
+    in_tiles = TILE_FLOPS * flops.expert_weights * forwards * checkpointed * (plan.mlp_tiles - 1)
     # For each kind of work: its rate, its forward, its backward, and how often its forward runs again.
     kinds = [
         (MATRIX_RATE, *(tokens * part for part in flops.head), 0),
@@ -40,5 +44,10 @@ def step_work(
     ]
     return Work(
         forward=sum(forward / rate for rate, forward, _, _ in kinds),
-        step=sum(((1 + again) * forward + backward) / rate for rate, forward, backward, again in kinds),
+        step=in_tiles + sum(((1 + again) * forward + backward) / rate for rate, forward, backward, again in kinds),
     )
+
+
+def launch_seconds(flops: ModelFlops, plan: LayerPlan, layers: int) -> float:
+    """Return the least time of one micro-batch. With small tiles of experts, the GPU waits for the host."""
+    return TILE_LAUNCH_SECONDS * plan.mlp_tiles * (layers - plan.kept) if flops.expert_weights else 0.0

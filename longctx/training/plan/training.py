@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from longctx.config import Recipe
-from longctx.memory.capacity import GIB, gpu_memory
+from longctx.memory.capacity import GIB, gpu_memory, host_memory
 from longctx.memory.layer_plan import LayerPlan
 from longctx.models.spec import ModelSpec
 from longctx.training.plan.advice import refuse_unless_it_fits
@@ -27,7 +27,9 @@ class TrainingPlan:
         if (local := self._hardware) is None:
             return as_given(self._overrides)
         if distributed.device.type == "cuda":
-            local = local._replace(gpu_bytes=min(local.gpu_bytes, gpu_memory(distributed.device)))
+            # The recipe may name more than there is: a machine sold with 128 GiB has about 126.
+            gpu, host = min(local.gpu_bytes, gpu_memory(distributed.device)), min(local.host_bytes, host_memory())
+            local = local._replace(gpu_bytes=gpu, host_bytes=host)
         all_ranks = distributed.gather(local)
         least = {name: min(getattr(one, name) for one in all_ranks) for name in ("gpu_bytes", "host_bytes")}
         plan = fit(self._recipe, self._model, all_ranks[0]._replace(**least))

@@ -97,4 +97,5 @@ def test_qlora_follows_lora(tmp_path):
     keys |= {"lora_r": 8, "learning_rate": 1e-3, "max_steps": 4, "save_final": False}
     want, got = ([s["loss"] for s in train(tmp_path / str(q), **keys, load_in_4bit=q)] for q in (False, True))
     assert got == pytest.approx(want, rel=0.05)
-    assert got[-1] < 0.9 * got[0]
+    assert got[0] - got[-1] == pytest.approx(want[0] - want[-1], rel=0.2)
+    assert want[0] - want[-1] > 0.3

@@ -105,6 +105,15 @@ def test_the_peaks_and_speeds_measured_on_an_h100(run, file, keys):
             assert speed == pytest.approx(row["tokens_per_second"], rel=0.05)
 
 
+@pytest.mark.parametrize(("tiles", "measured_ms"), [(1, 217), (2, 234), (4, 275), (8, 435)])
+def test_the_time_of_many_experts_in_tiles(run, tiles, measured_ms):
+    """Four layers of Qwen3.5-35B-A3B were measured on an H100. Ten such steps are printed with enough digits."""
+    shape = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 4, "vocab_size": 24832}
+    keys = {"max_length": 32768, "lora_r": 16, "mlp_tiles": tiles, "gradient_accumulation_steps": 10}
+    _, printed = run("plan", shape=shape, **keys)
+    assert 100 * float(re.search(r"(\S+) s a step", printed)[1]) == pytest.approx(measured_ms, rel=0.15)
+
+
 def test_gpt_oss_fits_512k_tokens_on_one_gpu(run):
     status, printed = run("plan", shape=GPT_OSS_20B, max_length=2**19, rope_factor=128, lora_r=16, load_in_4bit=True)
     assert status == 0, printed
@@ -187,6 +196,7 @@ def test_the_host_peak_is_that_of_the_pages_pinned(monkeypatch, tokens):
 def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
     for rng in map(random.Random, range(40)):
         costs, host = Costs(6, *(rng.uniform(1, 9) for _ in range(7)), 2, rng.random()), rng.uniform(0, 50)
+        costs = dataclasses.replace(costs, tiles_cost_time=rng.random() < 0.5)
         every = [LayerPlan(0, o, r, t) for o in range(7) for r in range(7) for t in (1, *TILES)]
         least = min(costs.on_gpu(plan) for plan in every if costs.on_host(plan) <= host)
         plans = [choose(costs, least * share, host, PlanOverrides()) for share in (1, 1.1, 1.3, 2, 4, 99)]
@@ -201,7 +211,9 @@ def test_a_choice_fits_whenever_any_would_and_more_memory_is_never_slower():
 
 @pytest.mark.parametrize(("room", "tiles"), [(130, 1), (80, 2), (50, 4), (30, 4)])
 def test_no_more_tiles_than_fit_or_than_lower_the_peak(room, tiles):
-    costs = Costs(4, input=1, attention=1, rest=90, in_attention=25, around_mlp=5, in_mlp=80, loss=0)
+    costs = Costs(
+        4, input=1, attention=1, rest=90, in_attention=25, around_mlp=5, in_mlp=80, loss=0, tiles_cost_time=True
+    )
     assert choose(costs, room, 99, PlanOverrides(recomputed=0)).mlp_tiles == tiles
 
 
@@ -257,7 +269,7 @@ def test_training_plans_for_what_the_fullest_gpu_has_free(monkeypatch):
     }
     assert wanted[80].kept > wanted[60].kept > 0 < wanted[36].offloaded
 
-    def agreed(free, free_elsewhere):
+    def agreed(free, free_elsewhere, host=128):
         answers = {
             "is_available": True,
             "get_device_properties": SimpleNamespace(name="H100", total_memory=total),
@@ -267,11 +279,14 @@ def test_training_plans_for_what_the_fullest_gpu_has_free(monkeypatch):
         }
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=answer))
+        monkeypatch.setattr("longctx.training.plan.training.host_memory", lambda: host * GIB)
         world = mock.Mock(device=torch.device("cuda", 0))
         world.gather = lambda own: [own, own._replace(gpu_bytes=free_elsewhere * GIB)]
         return TrainingPlan(dataclasses.replace(recipe, host_memory_gib=128), config, model).for_all_ranks(world)
 
     assert [agreed(80, 80), agreed(60, 80), agreed(80, 36)] == list(wanted.values())
+    on_a_smaller_host = fit(recipe, model, Hardware.of(recipe)._replace(gpu_bytes=36 * GIB, host_bytes=8 * GIB))
+    assert agreed(36, 36, host=8) == on_a_smaller_host.layers != wanted[36]
 
 
 def test_training_is_refused_before_any_weight_or_row_is_read(run, tmp_path):
