@@ -12,6 +12,7 @@ from longctx.hf.layers.fp8 import uses_fp8
 from longctx.hf.overrides import Forward, has_own_forward, is_plain_linear, override, sole_replacement
 
 NARROW = 128  # outputs; so small a base weight costs a pass over the input like an adapter, and so shares theirs
+ALIGNED = 8  # outputs; cuBLAS's fast kernels need rows of a multiple of 16 bytes
 
 
 def fuse_lora(decoder: nn.Module) -> None:
@@ -59,6 +60,8 @@ def _project_together(x: Tensor, layers: list[_Weights]) -> list[Tensor]:
     """Return the layers' outputs. One product serves all the small matrices, and x's gradient is summed in place."""
     rows = x.reshape(-1, x.shape[-1]).to(layers[0].base.dtype)
     small = [layer.down for layer in layers] + [layer.base for layer in layers if len(layer.base) <= NARROW]
+    if missing := -sum(map(len, small)) % ALIGNED:
+        small.append(rows.new_zeros(missing, rows.shape[1]))
     if rows.requires_grad:
         rows, products = _RowsAndLowRank.apply(rows, torch.cat(small))
     else:
