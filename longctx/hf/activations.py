@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from longctx.hf.layers.fusion import RULES
 from longctx.hf.mixers.base import TokenMixer
 from longctx.hf.mixers.finding import find_mixers
-from longctx.hf.mixers.indexed.costs import IndexedAttention
+from longctx.hf.mixers.indexed.costs import reused_selection_bytes
 from longctx.hf.model_info import LayerShape, ModelInfo
 from longctx.memory.capacity import GPU_SHARE, gpu_memory, own_host_room
 from longctx.memory.layer_plan import Activations, Costs, LayerPlan, Shares
@@ -45,7 +45,7 @@ def activation_costs(info: ModelInfo, layers: list[nn.Module], tokens: int, size
         + logits
         + ((4 + size) * vocab * hidden if head_trains else 0),
         unfilled=unfilled_bytes([layer_input, *(tokens * part for part in kept)]),
-        shared=tokens * (size * _shared_width(info, layers) + _shared_selections(mixers.all)),
+        shared=tokens * (size * _shared_width(info, layers) + reused_selection_bytes(mixers.all)),
         shares=shares if each_its_own else (),
     )
 
@@ -78,12 +78,6 @@ def _layer_bytes(shape: LayerShape, mixers: Sequence[TokenMixer], layer: nn.Modu
         in_gates = total.around_mlp + STREAM_GRADIENTS * hidden * shape.streams
         total = total._replace(in_attention=max(total.in_attention, in_gates))
     return Shares(tokens * kept, *(tokens * size * values for values in total))
-
-
-def _shared_selections(mixers: Sequence[TokenMixer]) -> int:
-    """Return a token's bytes of the selections that later layers reuse. As arguments, those stay on the GPU."""
-    indexed = [mixer for mixer in mixers if isinstance(mixer, IndexedAttention)]
-    return sum(one.selection_bytes for one, later in itertools.pairwise(indexed) if one.selects and not later.selects)
 
 
 def _shared_width(info: ModelInfo, layers: list[nn.Module]) -> float:

@@ -27,6 +27,7 @@ class ModelFlops:
         experts: those of the experts that a token is routed to, and of their adapters.
         expert_weights: the number of weights in all those experts.
         head: those of the output head.
+        stream_values: a token's values in all layers that have several residual streams.
         mixers: attention and the other token mixers, which give their own FLOPs.
     """
 
@@ -35,6 +36,7 @@ class ModelFlops:
         self.dense = _products(Counter(weight for weight in _multiplied_weights(info) if weight not in shares))
         self.experts, self.expert_weights = _products(shares), sum(weight.numel() for weight in shares)
         self.head = _products(dict.fromkeys(info.head.parameters(), 1))
+        self.stream_values = sum(shape.hidden_size * shape.streams for shape in info.shapes if shape.streams > 1)
         self.mixers = find_mixers(info).all
         self.per_token = sum(map(sum, (self.dense, self.experts, self.head)))
 

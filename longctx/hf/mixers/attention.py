@@ -22,6 +22,10 @@ class Attention(TokenMixer):
             lengths = np.append(lengths % chunk, np.full((lengths // chunk).sum(), chunk))
         return self.pair_flops * visible_pairs(lengths, self.shape.window)
 
+    def flops_in_as_much_time(self, lengths: np.ndarray) -> float:
+        """Return the FLOPs that the dense kernels do in the time that this takes."""
+        return self.flops(lengths)
+
     @property
     def pair_flops(self) -> int:
         """For a query and a key: two products forward, and four backward."""

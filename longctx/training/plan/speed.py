@@ -12,6 +12,7 @@ from longctx.models.flops import ModelFlops
 MATRIX_RATE, EXPERT_RATE, RECURRENCE_RATE = 0.60, 0.33, 0.025
 HOPPER_RATE, TRITON_RATE = 0.66, 0.41  # of attention, by backend
 DEQUANTIZING_FLOPS = 1300  # that take as long as reading one 4-bit value and writing it in 16 bits
+STREAM_FLOPS = 21000  # that take as long as a layer's forward spends on one value of several residual streams
 TILE_FLOPS = 2700  # that each further tile costs for one weight of an expert, which it reads again for few rows
 TILE_LAUNCH_SECONDS = 0.0135  # that the host needs to launch one tile of a layer's experts, in all its passes
 
@@ -28,8 +29,9 @@ def step_work(
 ) -> Work:
     """Return the work of a step on documents of the lengths in `rows`, with so many `quantized` weights."""
     tokens, checkpointed = int(rows.sum()), 1 - plan.kept / layers
-    attention = sum(mixer.flops(rows) for mixer in flops.mixers if isinstance(mixer, Attention))
-    recurrences = sum(mixer.flops(rows) for mixer in flops.mixers) - attention
+    attention = sum(mixer.flops_in_as_much_time(rows) for mixer in flops.mixers if isinstance(mixer, Attention))
+    recurrences = sum(mixer.flops(rows) for mixer in flops.mixers if not isinstance(mixer, Attention))
+    streams = tokens * flops.stream_values
     dequantized = forwards * quantized
     in_tiles = TILE_FLOPS * flops.expert_weights * forwards * checkpointed * (plan.mlp_tiles - 1)
     # For each kind of work: its rate, its forward, its backward, and how often its forward runs again.
@@ -39,6 +41,7 @@ def step_work(
         (EXPERT_RATE, *(tokens * part for part in flops.experts), checkpointed * 2 / 3),  # but for their last product
         (RECURRENCE_RATE, recurrences / 3, 2 * recurrences / 3, checkpointed),
         (1 / (DEQUANTIZING_FLOPS * plan.mlp_tiles), dequantized, dequantized, checkpointed),
+        (1 / STREAM_FLOPS, streams, 1.5 * streams, checkpointed),
         # Attention's backward computes the scores again.
         (HOPPER_RATE if is_hopper else TRITON_RATE, attention / 3, 2.5 * attention / 3, plan.recomputed / layers),
     ]

@@ -22,16 +22,21 @@ ANYWHERE = {2: Tiles(32, 4, 2), 4: Tiles(16, 4, 1)}
 ON_HOPPER = {"forward": Tiles(32, 2, 3), "queries": Tiles(32, 2, 3), "keys": Tiles(32, 4, 3)}
 
 
-def ring_blocks(problem: Problem) -> int:
-    """Return how many blocks a query's span may touch for it to mask tiles. One with a wider span gathers its keys.
+def break_even_blocks(selected_blocks: int, group: int, block_size: int) -> int:
+    """Return the span at which masking tiles costs about as much as gathering, with `group` query heads on a KV head.
 
     Tiles cost in proportion to the span. Gathering costs in proportion to the selection: K and V twice, shared by a
     KV head's queries, and Q and dO once, shared by a block's keys.
     """
+    return next_power_of_2(int(BREAK_EVEN * selected_blocks * (2 / group + 1 / block_size)))
+
+
+def ring_blocks(problem: Problem) -> int:
+    """Return how many blocks a query's span may touch for it to mask tiles. One with a wider span gathers its keys."""
     assert problem.indices is not None
-    count, group, size = problem.indices.shape[1], problem.q.shape[1] // problem.k.shape[1], problem.block_size
-    break_even = int(BREAK_EVEN * count * (2 / group + 1 / size))
-    return max(MIN_RING, next_power_of_2(min(break_even, cdiv(len(problem.k), size))))
+    group, size = problem.q.shape[1] // problem.k.shape[1], problem.block_size
+    break_even = break_even_blocks(problem.indices.shape[1], group, size)
+    return max(MIN_RING, min(break_even, next_power_of_2(cdiv(len(problem.k), size))))
 
 
 def launch_settings(kernel: str, problem: Problem) -> dict[str, Any]:
