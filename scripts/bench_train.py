@@ -93,7 +93,8 @@ def train_peer(stack: str, recipe: Recipe) -> None:
             optimizer.step()
             optimizer.zero_grad()
             metrics = {"loss": loss.item(), "grad_norm": norm.item()}
-            metrics["tokens_per_second"] = tokens.numel() / (time.perf_counter() - started)
+            metrics["seconds"] = time.perf_counter() - started
+            metrics["tokens_per_second"] = tokens.numel() / metrics["seconds"]
             metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
             metrics["resting_memory_gib"] = torch.cuda.memory_allocated() / 2**30
             log.write(json.dumps(metrics) + "\n")
@@ -119,6 +120,7 @@ def measure(stack: str, recipe: Recipe) -> dict[str, Any]:
     return {
         "tokens_per_second": round(statistics.median(step["tokens_per_second"] for step in timed)) if timed else None,
         "timed_steps": len(timed),
+        "first_step_seconds": round(steps[0]["seconds"], 1),
         "first_loss": round(steps[0]["loss"], 4),
         "first_grad_norm": round(steps[0]["grad_norm"], 4),
         "peak_gib": round(last["peak_memory_gib"], 2),

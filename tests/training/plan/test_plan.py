@@ -29,6 +29,7 @@ from tests.hf.models import tiny_config, tiny_model
 from tests.training.plan.allocations import Allocations, as_on_an_h100
 from tests.training.runs import flags
 
+HOST_GIB = 125.8  # that a machine of 128 GiB has
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 LLAMA_8B = LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32}
 GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
@@ -77,7 +78,7 @@ def run(tmp_path, capsys):
 def test_every_shipped_recipe_fits_the_hardware_that_it_names(run, name):
     summary = shipped_recipes()[name].read_text().splitlines()[0]
     gpu, host = (
-        (23.5, 64) if "24 GB" in summary or "quickstart" in name else (79.1, 1024 if "eight" in summary else 128)
+        (23.5, 64) if "24 GB" in summary or "quickstart" in name else (79.1, 1024 if "eight" in summary else HOST_GIB)
     )
     shape = next(shape for word, shape in SHAPES.items() if word in name)
     if shape["model_type"] not in CONFIG_MAPPING:
@@ -91,31 +92,49 @@ def peaks(printed):
     return tuple(map(float, re.search(r"peak +(\S+) +(\S+)", printed).groups()))
 
 
+def speed(printed):
+    return int(re.search(r"([\d,]+) tokens/s", printed)[1].replace(",", ""))
+
+
+def measured(file):
+    return map(json.loads, (Path(__file__).parents[3] / f"docs/data/{file}.jsonl").read_text().splitlines())
+
+
 @pytest.mark.parametrize(("file", "keys"), [("memory", {"kept_layers": 0}), ("train", {})])
 def test_the_peaks_and_speeds_measured_on_an_h100(run, file, keys):
     stacks = {"longctx": {"lora_r": 16}, "full": {"optim": "adamw_torch_8bit"}}
     keys = keys | {"shape": LLAMA_8B | {"max_position_embeddings": 262144}, "gpu_memory_gib": 78.6}  # that are free
     keys |= {"save_final": False}  # as in the benchmark
-    rows = map(json.loads, (Path(__file__).parents[3] / f"docs/data/{file}.jsonl").read_text().splitlines())
-    for row in (row for row in rows if row["stack"] in stacks):
+    for row in (row for row in measured(file) if row["stack"] in stacks):
         _, printed = run("plan", max_length=row["tokens"], **stacks[row["stack"]], **keys)
         assert peaks(printed) == pytest.approx((row["peak_gib"], row["host_activations_gib"]), rel=0.05)
         if row.get("tokens_per_second"):
-            speed = int(re.search(r"([\d,]+) tokens/s", printed)[1].replace(",", ""))
-            assert speed == pytest.approx(row["tokens_per_second"], rel=0.05)
+            assert speed(printed) == pytest.approx(row["tokens_per_second"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"), [("Qwen3-30B-A3B", QWEN3_30B), ("GPT-OSS-20B", GPT_OSS_20B), ("Qwen3.5-35B-A3B", QWEN3_5_35B)]
+)
+def test_the_peaks_and_speeds_of_moes_measured_on_an_h100(run, model, shape):
+    row = next(row for row in measured("plan") if row["model"] == model)
+    keys = {key: row[key] for key in ("lora_r", "lora_expert_r") if key in row}
+    _, printed = run("plan", shape=shape, max_length=row["tokens"], gpu_memory_gib=78.6, **keys)
+    assert peaks(printed)[0] == pytest.approx(row["peak_gib"], rel=0.05)
+    assert speed(printed) == pytest.approx(row["tokens_per_second"], rel=0.2)
 
 
 @pytest.mark.parametrize(("tiles", "measured_ms"), [(1, 217), (2, 234), (4, 275), (8, 435)])
 def test_the_time_of_many_experts_in_tiles(run, tiles, measured_ms):
-    """Four layers of Qwen3.5-35B-A3B were measured on an H100. Ten such steps are printed with enough digits."""
+    """Four layers of Qwen3.5-35B-A3B were measured on an H100."""
     shape = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 4, "vocab_size": 24832}
-    keys = {"max_length": 32768, "lora_r": 16, "mlp_tiles": tiles, "gradient_accumulation_steps": 10}
+    keys = {"max_length": 32768, "lora_r": 16, "mlp_tiles": tiles}
     _, printed = run("plan", shape=shape, **keys)
-    assert 100 * float(re.search(r"(\S+) s a step", printed)[1]) == pytest.approx(measured_ms, rel=0.15)
+    assert 1e3 * 32768 / speed(printed) == pytest.approx(measured_ms, rel=0.15)
 
 
 def test_gpt_oss_fits_512k_tokens_on_one_gpu(run):
-    status, printed = run("plan", shape=GPT_OSS_20B, max_length=2**19, rope_factor=128, lora_r=16, load_in_4bit=True)
+    keys = {"max_length": 2**19, "rope_factor": 128, "lora_r": 16, "load_in_4bit": True, "host_memory_gib": HOST_GIB}
+    status, printed = run("plan", shape=GPT_OSS_20B, **keys)
     assert status == 0, printed
 
 
