@@ -153,6 +153,15 @@ STREAM_PLANS = [{}, {"offload_activations": True, "mlp_tiles": 8}, {"kept_layers
 needs_qwen4 = pytest.mark.skipif("qwen4_text" not in CONFIG_MAPPING, reason="not in this transformers")
 
 
+@needs_qwen4
+def test_the_peaks_and_speed_of_qwen4_measured_on_an_h100(run):
+    row = next(row for row in measured("recipes") if (row["model"], row["case"]) == ("qwen4", "sft"))
+    shape = {"model_type": "qwen4_text", "max_position_embeddings": 2**18}
+    _, printed = run("plan", shape=shape, max_length=2**17, lora_r=16, gpu_memory_gib=78.6, save_final=False)
+    assert peaks(printed) == pytest.approx((row["peak_gib"], row["host_activations_gib"]), rel=0.05)
+    assert speed(printed) == pytest.approx(row["tokens_per_second"], rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("family", "keys", "shape"),
     [
