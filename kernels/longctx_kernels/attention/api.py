@@ -15,7 +15,7 @@ from longctx_kernels.attention import ops
 from longctx_kernels.attention.contract import Options, Problem
 from longctx_kernels.attention.dispatch import check_backend_name
 from longctx_kernels.attention.dropout import draw_seed
-from longctx_kernels.attention.spans import MAX_TOKENS, Spans
+from longctx_kernels.attention.spans import MAX_TOKENS, Spans, checked_spans
 from longctx_kernels.runtime import cdiv
 
 
@@ -84,11 +84,7 @@ class AttentionCall(Problem):
     def checked(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> AttentionCall:
         """Return the call on these arguments, or raise an error that names what is wrong with them."""
         check_tensors(q, k, v)
-        if not isinstance(spans, Spans):
-            raise ValueError(f"spans must be a Spans, such as Spans.causal([tokens]), not a {type(spans).__name__}")
-        spans = spans._sized(q.shape[0], k.shape[0])
-        if spans.lo.device != q.device:
-            raise ValueError(f"the spans are on {spans.lo.device}, but q is on {q.device}")
+        spans = checked_spans(spans, q, k)
         check_backend_name(options.backend)
         if not 0 <= options.dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, not {options.dropout}")

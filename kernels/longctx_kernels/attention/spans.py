@@ -141,6 +141,16 @@ class SequenceSpans(Spans):
         return Spans(lo, hi, keys)
 
 
+def checked_spans(spans: Spans, q: Tensor, k: Tensor) -> Spans:
+    """Return a caller's spans for these queries and keys, or raise ValueError if they do not fit them."""
+    if not isinstance(spans, Spans):
+        raise ValueError(f"spans must be a Spans, such as Spans.causal([tokens]), not a {type(spans).__name__}")
+    spans = spans._sized(q.shape[0], k.shape[0])
+    if spans.lo.device != q.device:
+        raise ValueError(f"the spans are on {spans.lo.device}, but q is on {q.device}")
+    return spans
+
+
 def can_cache(lo: Tensor) -> bool:
     """Return whether `cache_of` takes this bound. One that is being traced has no address."""
     return not torch.compiler.is_compiling() and type(lo) is Tensor

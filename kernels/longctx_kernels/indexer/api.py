@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longctx_kernels import runtime
-from longctx_kernels.attention.spans import Spans, cache_of
+from longctx_kernels.attention.spans import Spans, cache_of, checked_spans
 from longctx_kernels.indexer import torch as plain
 from longctx_kernels.indexer.contract import Panel
 
@@ -31,11 +31,7 @@ def select_keys(
         gaps: [tokens, 2]; the start and the end of a range within its span that a query does not choose from.
     """
     _check(q, k, count, weights, gaps)
-    if not isinstance(spans, Spans):
-        raise ValueError(f"spans must be a Spans, such as Spans.causal([tokens]), not a {type(spans).__name__}")
-    spans = spans._sized(len(q), len(k))
-    if spans.lo.device != q.device:
-        raise ValueError(f"the spans are on {spans.lo.device}, but q is on {q.device}")
+    spans = checked_spans(spans, q, k)
     weights = None if weights is None else runtime.widened(weights).contiguous()
     gaps = None if gaps is None else gaps.int().contiguous()
     select = plain.select
