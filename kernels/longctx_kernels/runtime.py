@@ -65,6 +65,17 @@ def say_once(message: str) -> None:
     logging.getLogger("longctx").warning("longctx: %s", message)
 
 
+def is_device_error(error: Exception) -> bool:
+    """Return whether the GPU ran out of memory or faulted, which says nothing about the kernel that raised."""
+    return isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "Triton Error [CUDA]" in str(error)
+
+
+def summary_of(error: Exception) -> str:
+    """Return an error in one line: its last, since a compiler's first lines quote the source."""
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {last_line[:300]}"
+
+
 def fuses(tensor: torch.Tensor) -> bool:
     """Return whether a layer runs its Triton kernel on `tensor`, rather than its PyTorch twin."""
     if torch.compiler.is_compiling() or tensor.numel() == 0:  # the compiler fuses the twin by itself

@@ -1,12 +1,15 @@
 """The experts' kernels and their PyTorch twin, against merged weights in float64."""
 
+import importlib
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from longctx_kernels import runtime
 from longctx_kernels.experts import Activation, Adapter, Experts, PackedWeight, Projection, apply_experts
+from tests.without_gluon import without_gluon
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter gets bfloat16 wrong
@@ -222,3 +225,33 @@ def test_fp8_is_rounded_and_the_kernels_round_as_the_twin_does(device, transpose
         on_cpu = {name: leaf.detach().cpu().float().requires_grad_() for name, leaf in leaves.items()}
         for name, want in results(apply_experts, on_cpu, chosen.cpu(), build, fp8=True).items():
             assert (got[name].cpu() - want).norm() < 0.025 * want.norm(), name
+
+
+@pytest.fixture
+def gluon_kernel(monkeypatch):
+    """Makes this device an H100 whose Gluon kernel cannot be imported. Returns a function that puts one in place."""
+    module = importlib.import_module("longctx_kernels.experts.triton.multiply")
+    monkeypatch.setattr(module, "INTERPRETED", False)
+    monkeypatch.setattr(module, "is_hopper", lambda device: True)
+    with without_gluon(), pytest.MonkeyPatch.context() as patch:
+        yield lambda kernel: patch.setattr("longctx_kernels.experts.hopper", mock.Mock(multiply=kernel), raising=False)
+
+
+@pytest.mark.parametrize("stage", ["import", "compile"])
+def test_without_gluon_the_triton_kernel_takes_over_and_says_so_once(gluon_kernel, stage, caplog):
+    kernel = mock.Mock(side_effect=RuntimeError("at 3:4:\n    tma.load()\nPassManager::run failed"))
+    if stage == "compile":
+        gluon_kernel(kernel)
+    assert_exact(*case(HALF, hidden=72, inner=72, ranks=(4,)))
+    (message,) = caplog.messages
+    assert "slower Triton kernel" in message
+    assert {"import": "ModuleNotFoundError", "compile": "RuntimeError: PassManager::run failed"}[stage] in message
+    assert kernel.call_count == (stage == "compile")
+
+
+def test_running_out_of_memory_is_no_reason_to_give_gluon_up(gluon_kernel, caplog):
+    gluon_kernel(mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
+    for _ in range(2):
+        with pytest.raises(torch.OutOfMemoryError):
+            results(apply_experts, *case(HALF))
+    assert not caplog.messages

@@ -13,6 +13,7 @@ from longctx_kernels.attention.api import AttentionCall
 from longctx_kernels.attention.contract import Options
 from longctx_kernels.attention.parts import BackwardParts
 from tests.kernels.oracle import assert_exact, gpu, needs_hopper, plain_attention, random_inputs
+from tests.without_gluon import without_gluon
 
 DEFAULT = (None, "cpu", torch.float32)
 
@@ -112,12 +113,10 @@ for backend in ("hopper", "cudnn", "triton"):
 
 @gpu
 @needs_hopper
-def test_an_h100_without_gluon(monkeypatch, caplog):
-    for name in [name for name in sys.modules if name.startswith("longctx_kernels.attention.hopper.")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "triton.experimental.gluon.language.nvidia.hopper", None)
+def test_an_h100_without_gluon(caplog):
     target = (None, "cuda", torch.bfloat16)
-    for lengths in ([1024], [300, 724]):
-        assert_exact(target, *random_inputs(target, 1024, 1024), Spans.causal(lengths, device="cuda"))
+    with without_gluon():
+        for lengths in ([1024], [300, 724]):
+            assert_exact(target, *random_inputs(target, 1024, 1024), Spans.causal(lengths, device="cuda"))
     (message,) = caplog.messages
     assert "cudnn backend instead of hopper" in message

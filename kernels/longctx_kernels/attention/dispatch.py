@@ -116,16 +116,10 @@ def _run(problem: Problem, step: Callable[[str], Result]) -> Result:
                 return step(name)
         except Exception as error:  # a Triton release can break a kernel with an error of any type
             has_no_other = problem.backend is not None or problem.fp8 or name == "torch"
-            if has_no_other or _is_device_error(error) or _variant(name, problem) in _failed:
+            if has_no_other or runtime.is_device_error(error) or _variant(name, problem) in _failed:
                 raise
-            summary = str(error).strip().rpartition("\n")[2][:300]  # a compiler's first lines quote the source
-            _first_errors.setdefault(name, f"its kernels failed to load or compile: {type(error).__name__}: {summary}")
+            _first_errors.setdefault(name, f"its kernels failed to load or compile: {runtime.summary_of(error)}")
             _failed.add(_variant(name, problem))
-
-
-def _is_device_error(error: Exception) -> bool:
-    """Return whether the GPU ran out of memory or faulted, which says nothing about a backend."""
-    return isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "Triton Error [CUDA]" in str(error)
 
 
 def _variant(name: str, problem: Problem) -> tuple[object, ...]:

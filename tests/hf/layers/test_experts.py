@@ -25,6 +25,8 @@ from longctx_kernels.experts import Activation
 from longctx_kernels.experts import torch as twin
 from tests.hf.families import ALL_FAMILIES, tiny_family
 from tests.hf.models import assert_same_gradients, each_alone, gradients, packed, random_documents, tiny_model
+from tests.kernels.oracle import needs_hopper
+from tests.without_gluon import without_gluon
 
 FAMILIES = {
     "qwen3_moe": {},
@@ -338,10 +340,7 @@ def test_a_router_on_the_top_k_kernel_is_the_stock_router(family, monkeypatch):
     assert calls
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
-def test_in_bfloat16_on_a_gpu(family, plan):
+def assert_exact_in_bfloat16_on_a_gpu(family, plan):
     sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64}
     sizes |= {"initializer_range": 0.03, "num_experts_per_tok": 4}  # every expert, so that rounding changes no choice
     sizes |= {"swiglu_limit": 7.0} if family == "gpt_oss" else {}
@@ -349,6 +348,21 @@ def test_in_bfloat16_on_a_gpu(family, plan):
     got = step(model, [document.cuda() for document in documents])
     expected = each_alone(moe(family, {}, **sizes), documents)[2]
     assert_same_gradients({name: gradient.float().cpu() for name, gradient in got.items()}, expected, 0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_in_bfloat16_on_a_gpu(family, plan):
+    assert_exact_in_bfloat16_on_a_gpu(family, plan)
+
+
+@pytest.mark.gpu
+@needs_hopper
+def test_training_goes_on_without_gluon(caplog):
+    with without_gluon():
+        assert_exact_in_bfloat16_on_a_gpu("qwen3_moe", "recomputed")
+    assert sum("failed to load or compile" in message for message in caplog.messages) == 2  # attention, and experts
 
 
 @pytest.mark.gpu

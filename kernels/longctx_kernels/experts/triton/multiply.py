@@ -9,7 +9,9 @@ from longctx_kernels.experts.triton import settings
 from longctx_kernels.experts.triton.quantize import quantize_rows
 from longctx_kernels.experts.triton.routing import TILE
 from longctx_kernels.experts.triton.settings import RANK_STEP, block_of
-from longctx_kernels.runtime import INTERPRETED, cdiv, is_hopper, launching_on
+from longctx_kernels.runtime import INTERPRETED, cdiv, is_device_error, is_hopper, launching_on, say_once, summary_of
+
+_hopper_failed = False
 
 
 def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update: Update | None, fp8: bool) -> Tensor:
@@ -18,10 +20,7 @@ def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update
     if fp8:  # whose tensor cores want the inner dimension contiguous on both sides
         (x, row_scales), (weight, column_scales) = quantize_rows(x), quantize_rows(weight.mT)
         weight = weight.mT
-    elif columns > settings.THIN and _suits_hopper(x, weight):
-        from longctx_kernels.experts import hopper
-
-        hopper.multiply(routing, x, weight, gathered, update, out)
+    elif _suits_hopper(x, weight) and _try_on_hopper(routing, x, weight, gathered, update, out):
         return out
     low_rank, factor = update or (None, None)
     blocks = settings.for_product(x, columns)
@@ -35,10 +34,32 @@ def multiply(routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update
 
 
 def _suits_hopper(x: Tensor, weight: Tensor) -> bool:
-    """Return whether the Gluon kernel can run: TMA needs dense rows that are aligned to 16 bytes."""
+    """Return whether the Gluon kernel takes this product: a large one, whose rows are dense and aligned for TMA."""
+    if _hopper_failed or INTERPRETED or not is_hopper(x.device) or weight.shape[2] <= settings.THIN:
+        return False
     is_dense = weight.is_contiguous() or weight.mT.is_contiguous()
     is_aligned = x.data_ptr() % 16 == weight.data_ptr() % 16 == weight.shape[1] % 8 == weight.shape[2] % 8 == 0
-    return is_hopper(x.device) and not INTERPRETED and x.element_size() == 2 and is_dense and is_aligned
+    return x.element_size() == 2 and is_dense and is_aligned
+
+
+def _try_on_hopper(
+    routing: Routing, x: Tensor, weight: Tensor, gathered: bool, update: Update | None, out: Tensor
+) -> bool:
+    """Return whether the Gluon kernel wrote `out`. If it fails to import or compile, it is passed over from then on."""
+    global _hopper_failed
+    try:
+        from longctx_kernels.experts import hopper
+
+        hopper.multiply(routing, x, weight, gathered, update, out)
+    except Exception as error:  # a Triton release can break a kernel with an error of any type
+        if is_device_error(error):
+            raise
+        _hopper_failed = True
+        say_once(
+            "the experts' large products run on a slower Triton kernel, "
+            f"since the Gluon one failed to load or compile: {summary_of(error)}"
+        )
+    return not _hopper_failed
 
 
 @triton.jit
