@@ -163,15 +163,16 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     """Raise ValueError unless these tensors of [..., heads, dim] fit each other."""
-    if k.shape[:-1] != v.shape[:-1]:
+    (*tokens, heads, dim), (*keys, kv_heads, key_dim), (*values, value_heads, value_dim) = q.shape, k.shape, v.shape
+    if keys != values or kv_heads != value_heads:
         problem = "k and v must have the same number of keys and heads"
-    elif q.shape[-1] != k.shape[-1]:
+    elif dim != key_dim:
         problem = "q and k must have the same head dim"
-    elif 0 in (*q.shape[-2:], *v.shape[-2:]):
+    elif 0 in (heads, dim, kv_heads, value_dim):
         problem = "there must be at least one head and one dim"
-    elif q.shape[-2] % k.shape[-2]:
+    elif heads % kv_heads:
         problem = "the number of KV heads must divide the number of query heads"
-    elif (math.prod(q.shape[:-2]) + 128) * q.shape[-2] > MAX_TOKENS:
+    elif (math.prod(tokens) + 128) * heads > MAX_TOKENS:
         problem = "tokens x heads must be below 2^31"
     elif not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
         problem = "q, k and v must share one dtype: bfloat16, float16, float32 or float64"

@@ -74,7 +74,7 @@ class Spans:
 
     def _sized(self, tokens: int, keys: int) -> Spans:
         """Return these spans for tensors of `tokens` queries and `keys` keys."""
-        if len(self._lo) != tokens or self._keys != keys:
+        if self._lo.numel() != tokens or self._keys != keys:
             raise ValueError(
                 f"the spans are for {len(self._lo)} queries and {self._keys} keys, but q has {tokens} and k has {keys}"
             )
@@ -163,7 +163,7 @@ def cache_of(lo: Tensor, hi: Tensor) -> dict[Any, Any]:
     Bounds that no `Spans` made get a new dict each time, since a compiled graph reuses its buffers.
     """
     versions = [None if bound.is_inference() else bound._version for bound in (lo, hi)]
-    key = lo.data_ptr(), hi.data_ptr(), len(lo), *versions
+    key = lo.data_ptr(), hi.data_ptr(), lo.numel(), *versions
     return _caches.get(lo.untyped_storage(), {}).setdefault(key, {})
 
 

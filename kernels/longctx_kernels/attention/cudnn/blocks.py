@@ -7,14 +7,15 @@ from longctx_kernels.attention.contract import Problem
 from longctx_kernels.attention.cudnn.plan import Block
 
 # The public `scaled_dot_product_attention` neither returns the LSE nor takes one.
-_FORWARD = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+_FORWARD = torch._scaled_dot_product_cudnn_attention
 _BACKWARD = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
 
 def block_forward(problem: Problem, block: Block) -> tuple[Tensor, Tensor]:
     """Return `out` and `lse` of the block's queries, over the block's keys alone."""
     out, lse, *_ = _FORWARD(*_inputs(problem, block), None, True, is_causal=block.causal, scale=problem.scale)
-    return _by_token(out), lse.transpose(0, 1).reshape(out.shape[1], -1).contiguous()
+    by_head = lse if block.sequences == 1 else lse.transpose(0, 1)
+    return _by_token(out), by_head.reshape(out.shape[1], -1).contiguous()
 
 
 def block_backward(
@@ -53,4 +54,9 @@ def _by_sequence(x: Tensor, first: int, sequences: int, tokens: int) -> Tensor:
 
 
 def _by_token(x: Tensor) -> Tensor:
+    """Undo `_by_sequence`. cuDNN's results are laid out as its inputs, so one view does it, and the host saves two."""
+    sequences, heads, tokens, dim = x.shape
+    row = heads * dim
+    if x.stride() == (tokens * row, dim, row, 1):
+        return x.as_strided((sequences * tokens, heads, dim), (row, dim, 1))
     return x.transpose(1, 2).flatten(0, 1).contiguous()

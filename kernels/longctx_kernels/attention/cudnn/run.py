@@ -74,19 +74,20 @@ def _backward(problem: Problem, plan: Plan, out: Tensor, lse: Tensor, d_out: Ten
 
 def _plan_of(problem: Problem) -> Plan:
     """Return the call's plan. Reading the spans waits for the device, so their plan is kept with them."""
-    tokens, keys, insisted = len(problem.q), len(problem.k), problem.backend == "cudnn"
+    tokens, keys, insisted = problem.q.shape[0], problem.k.shape[0], problem.backend == "cudnn"
     arguments = keys, _width(problem), insisted
     plans = cache_of(problem.lo, problem.hi)
     if arguments not in plans:
         if min(tokens, keys) < SHORTEST and not insisted:
             return Plan([], problem.lo)
-        if HostLengths in plans and (plan := plan_from_lengths(plans[HostLengths], problem.lo, *arguments[1:])):
-            return plan
-        if _is_captured(problem):
-            say_once("spans that are first used inside a CUDA graph run on the triton backend's kernels, not on cuDNN")
-            return Plan([], problem.lo)
-        lo, hi = torch.stack([problem.lo, problem.hi]).cpu()
-        blocks, rest_lo = make_plan(lo, hi, *arguments)
+        plan = plan_from_lengths(plans[HostLengths], problem.lo, *arguments[1:]) if HostLengths in plans else None
+        if plan is None:
+            if _is_captured(problem):
+                say_once("spans that are first used in a CUDA graph run on the triton backend's kernels, not on cuDNN")
+                return Plan([], problem.lo)
+            lo, hi = torch.stack([problem.lo, problem.hi]).cpu()
+            plan = make_plan(lo, hi, *arguments)
+        blocks, rest_lo = plan
         plans[arguments] = blocks, rest_lo.to(problem.lo.device) if blocks and rest_lo is not None else None
     blocks, rest_lo = plans[arguments]  # an entry that held `problem.lo` would keep itself alive
     return Plan(blocks, rest_lo if blocks else problem.lo)
@@ -97,16 +98,19 @@ def _warm_up_plan(problem: Problem, plan: Plan, direction: str) -> Plan | None:
 
     Running it sets cuDNN up, which takes seconds, while Triton compiles too, and not at some later step.
     """
+    if plan.rest_lo is None:
+        return None
     q, v, tile = problem.q, problem.v, tile_size(_width(problem))
     kind = direction, q.device, q.dtype, q.shape[1:], v.shape[1:]
-    if plan.rest_lo is None or kind in _warmed_up or min(len(q), len(v)) < 2 * tile or _is_captured(problem):
+    if kind in _warmed_up or min(len(q), len(v)) < 2 * tile or _is_captured(problem):
         return None
     _warmed_up.add(kind)
     return Plan([Block(0, 0, tile, tile)], problem.hi)
 
 
 def _width(problem: Problem) -> int:
-    return problem.q.shape[1] * max(problem.q.shape[2], problem.v.shape[2])
+    _, heads, dim = problem.q.shape
+    return heads * max(dim, problem.v.shape[2])
 
 
 def _is_captured(problem: Problem) -> bool:
