@@ -215,7 +215,9 @@ def test_hybrids(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("engine", "ranks"), [("ddp", 2), ("fsdp", 1)])  # on a GPU, FSDP2 needs NCCL and a GPU a rank
-def test_on_one_gpu(tmp_path, engine, ranks):
+def test_on_one_gpu(tmp_path, monkeypatch, engine, ranks):
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # or a reference model that TRL loads onto the GPU downloads kernels
+
     def case(name):
         small = {"rows": 5, "evaluation_rows": 2, "unlike_logs": ("accuracies",)}
         return Case(name, engine=engine, **GRPO_IN_GROUPS if name == "GRPO" else small)
